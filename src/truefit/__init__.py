@@ -1,0 +1,71 @@
+"""Train the model you have on the hardware you have, and prove that it is the same training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from truefit.core.errors import (
+    AdapterError,
+    BudgetError,
+    CheckpointError,
+    ConfigError,
+    DataError,
+    NonFiniteError,
+    PlanError,
+    TruefitError,
+    TruefitWarning,
+    WorkerError,
+)
+from truefit.core.plan import Plan
+
+if TYPE_CHECKING:
+    from truefit.core.task import Task
+    from truefit.parity.report import Report
+    from truefit.parity.verification import verify
+    from truefit.planner.search import find_plan
+    from truefit.training.run import Callback, Run
+    from truefit.training.trainer import Trainer
+
+__all__ = [
+    "AdapterError",
+    "BudgetError",
+    "Callback",
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "NonFiniteError",
+    "Plan",
+    "PlanError",
+    "Report",
+    "Run",
+    "Task",
+    "Trainer",
+    "TruefitError",
+    "TruefitWarning",
+    "WorkerError",
+    "find_plan",
+    "verify",
+]
+
+# Whatever needs torch is imported on first use, so that `truefit --help` answers at once.
+_HOMES = {
+    "Callback": "training.run",
+    "Report": "parity.report",
+    "Run": "training.run",
+    "Task": "core.task",
+    "Trainer": "training.trainer",
+    "find_plan": "planner.search",
+    "verify": "parity.verification",
+}
+_PUBLIC_MODULES = ("data",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"truefit.{_HOMES[name]}"), name)
+    if name in _PUBLIC_MODULES:
+        return import_module(f"truefit.{name}")
+    raise AttributeError(f"module 'truefit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PUBLIC_MODULES])

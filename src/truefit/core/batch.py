@@ -1,0 +1,132 @@
+"""The batch of one update, and how rows are cut from it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truefit.core import tree
+from truefit.core.errors import PlanError
+
+_ARRAYS = (Tensor, np.ndarray)
+_SHARED = (Number, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+
+
+class Unsplittable(PlanError):
+    """A batch cannot be run in pieces exactly. `row` is where the piece that showed it starts, if one did."""
+
+    row: int | None = None
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"The batch cannot be split exactly: {self.cause}. {self.remedy}".strip()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What `collate` returned, and how many samples it was given, if that is known."""
+
+    data: Any
+    samples: int | None = None
+
+    @cached_property
+    def rows(self) -> int:
+        """The length of the batch. It differs from `samples` if `collate` drops or multiplies them."""
+        lengths = [len(array) for array in _arrays(self.data)]
+        if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
+            return self.samples
+        return lengths[0] if lengths else self.samples or getattr(self.data, "num_graphs", 1)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The bytes in each array."""
+        found = []
+        for leaf in tree.leaves(self.data):
+            if not isinstance(leaf, _ARRAYS) and hasattr(leaf, "to_dict"):
+                leaf = leaf.to_dict()
+            found += [_bytes(array) for array in _arrays(leaf)]
+        return found
+
+    def take(self, rows: slice | Sequence[int]) -> "Batch":
+        """Some of the rows. Arrays with one row for each, and lists with one item for each, are cut."""
+        count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
+        return Batch(self._cut(self.data, rows if isinstance(rows, slice) else list(rows), "batch"), count)
+
+    def split(self, size: int | None) -> list["Batch"]:
+        if size is None or size >= self.rows:
+            return [self]
+        return [self.take(slice(start, start + size)) for start in range(0, self.rows, size)]
+
+    def on(self, device: torch.device) -> Any:
+        """A copy of the data on the device. A step may change its input in place, and a batch may be run again."""
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.to(device, copy=True)
+            if isinstance(leaf, np.ndarray):
+                return leaf.copy()
+            return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
+
+        return tree.map_leaves(move, self.data)
+
+    def _cut(self, value: Any, rows: slice | list[int], path: str) -> Any:
+        if isinstance(value, _ARRAYS):
+            if value.ndim == 0:
+                return value
+            if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+                raise Unsplittable(f"{path} is a sparse or nested tensor", "Make it dense in collate.")
+            if len(value) == self.rows:
+                return value[rows]
+            if len(value) == 1:
+                return value
+            raise Unsplittable(
+                f"{path} has shape {tuple(value.shape)}, whose first dimension is not the batch's {self.rows} rows",
+                "Put the rows first in every tensor, and keep what all rows share in the model or the step.",
+            )
+        if _is_list_of_rows(value, self.rows, path):
+            return type(value)(value[rows] if isinstance(rows, slice) else [value[row] for row in rows])
+        if (pairs := tree.children(value)) is not None:
+            return tree.rebuild(value, [(key, self._cut(child, rows, f"{path}[{key!r}]")) for key, child in pairs])
+        if isinstance(value, _SHARED):
+            return value
+        raise Unsplittable(
+            f"{path} is a {type(value).__name__}, whose rows truefit cannot tell apart",
+            "Have collate return tensors, in tuples, lists, mappings or dataclasses.",
+        )
+
+
+def _arrays(value: Any) -> list[Any]:
+    return [leaf for leaf in tree.leaves(value) if isinstance(leaf, _ARRAYS) and leaf.ndim]
+
+
+def _bytes(array: Any) -> int:
+    if isinstance(array, Tensor) and array.layout != torch.strided:
+        return array.to_sparse_coo().coalesce().values().nbytes * (1 + 2 * array.ndim)  # with int64 indices
+    return array.nbytes
+
+
+def _is_list_of_rows(value: Any, rows: int, path: str) -> bool:
+    """Whether a sequence holds one item for each row, like a list of strings, and not fields, like `(x, y)`."""
+    if type(value) not in (list, tuple) or len(value) != rows:
+        return False
+    if path == "batch" and rows <= 3 and any(isinstance(item, _ARRAYS) for item in value):
+        return False
+    arrays = _arrays(value)
+    if arrays:
+        return any(len(array) != rows for array in arrays)
+    return not (path == "batch" and all(type(item) in (list, tuple) and len(item) == rows for item in value))
+
+
+def _has_list(value: Any, rows: int, path: str) -> bool:
+    if _is_list_of_rows(value, rows, path):
+        return True
+    return any(_has_list(child, rows, "") for _, child in tree.children(value) or ())

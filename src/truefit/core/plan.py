@@ -1,0 +1,111 @@
+"""The Plan: how a Task runs."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from truefit.core.arguments import counted, flag, optional_whole_number, whole_number
+from truefit.core.errors import ConfigError
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan:
+    """How a Task runs. It never changes the update beyond rounding, unless `precision` or `exact` says so.
+
+    `Plan()` is plain PyTorch, bit for bit.
+
+    Attributes:
+        micro_batch: the most rows that go through the model at once. It need not divide the batch.
+        recompute: True to recompute every repeated block in the backward pass, or how many, from the first.
+        layers_per_stage: blocks on each pipeline stage.
+        replicas: processes that share the rows of a batch.
+        shard: whether replicas share out weights and optimizer state too.
+        precision: "bf16" or "fp16" for mixed precision; None computes in the model's own dtype.
+        compile: whether the model is compiled.
+        exact: False splits a model that mixes rows anyway, with a warning.
+        lean_heap: hand freed memory straight back to the system. On a CPU this lowers the peak and costs time.
+        check_rows: the most rows that the Engine's check of a split may run at once. By default it takes 3 to 5.
+            With 1 the split is unchecked, which is warned about.
+    """
+
+    micro_batch: int | None = None
+    recompute: bool | int = False
+    layers_per_stage: tuple[int, ...] | None = None
+    replicas: int = 1
+    shard: bool = False
+    precision: str | None = None
+    compile: bool = False
+    exact: bool = True
+    lean_heap: bool = False
+    check_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            "micro_batch": optional_whole_number("micro_batch", self.micro_batch),
+            "check_rows": optional_whole_number("check_rows", self.check_rows),
+            "replicas": whole_number("replicas", self.replicas),
+        }
+        if not isinstance(self.recompute, bool):
+            checked["recompute"] = whole_number("recompute, unless it is True or False,", self.recompute, least=0)
+        if (stages := self.layers_per_stage) is not None:
+            if not isinstance(stages, list | tuple) or not stages:
+                raise ConfigError(f"layers_per_stage must list the blocks on each stage, like (3, 3), not {stages!r}.")
+            checked["layers_per_stage"] = tuple(whole_number("Each of layers_per_stage", n) for n in stages)
+        if self.precision not in (None, "bf16", "fp16"):
+            raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
+        for name in ("shard", "compile", "exact", "lean_heap"):
+            flag(name, getattr(self, name))
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        given = (f"{f.name}={value!r}" for f in fields(self) if (value := getattr(self, f.name)) != f.default)
+        return f"Plan({', '.join(given)})"
+
+    def __eq__(self, other: object) -> bool:
+        # To Python True == 1, but recomputing every block is not recomputing one.
+        return isinstance(other, Plan) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The Plan that `to_json` wrote. Fields that are left out take their defaults."""
+        try:
+            values = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_once)
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ConfigError(f'The plan is not valid JSON ({error}). Write it like {{"micro_batch": 8}}.') from None
+        if not isinstance(values, dict):
+            raise ConfigError('A plan is one JSON object, like {"micro_batch": 8}.')
+        if (found := values.pop("format", _FORMAT)) != _FORMAT:
+            raise ConfigError(f"The plan has format {found!r}, and this truefit reads {_FORMAT}. Upgrade truefit.")
+        known = [f.name for f in fields(cls)]
+        if unknown := [name for name in values if name not in known]:
+            raise ConfigError(f"A plan has no field {unknown[0]!r}. Its fields are {', '.join(known)}.")
+        return cls(**values)
+
+
+def describe(plan: Plan) -> str:
+    """The plan in words."""
+    parts = ["whole batches" if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}"]
+    if plan.recompute:
+        parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
+    if plan.precision:
+        parts.append(plan.precision)
+    if plan.lean_heap:
+        parts.append("lean heap")
+    return ", ".join(parts)
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ConfigError(f"The plan gives {name!r} {count} times. Keep one.")
+    return dict(pairs)

@@ -1,0 +1,229 @@
+"""Snapshots of what running a model can change, so that it can be put back."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truefit.core import randomness, tree
+from truefit.core.errors import ConfigError
+from truefit.core.task import Task
+from truefit.core.torch_private import MODULE_INTERNALS, TorchDispatchMode, own_buffers, written_arguments
+
+
+class Buffers:
+    """The buffers of some modules, as they are now."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._saved = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in modules
+            for name, buffer in own_buffers(module).items()
+        ]
+
+    def restore(self) -> None:
+        for module, name, buffer, value in self._saved:
+            own_buffers(module)[name] = buffer
+            if buffer is not None and value is not None and not identical(buffer, value):
+                if buffer.shape == value.shape:
+                    buffer.data.copy_(value)
+                else:
+                    buffer.data = value.clone()
+
+    def first_change(self) -> tuple[nn.Module, str] | None:
+        for module, name, _, value in self._saved:
+            if not identical(own_buffers(module).get(name), value):
+                return module, name
+        return None
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Inside, the modules work on throw-away copies of the saved values."""
+        current = [own_buffers(module).get(name) for module, name, _, _ in self._saved]
+        for module, name, _, value in self._saved:
+            own_buffers(module)[name] = None if value is None else value.clone()
+        try:
+            yield
+        finally:
+            for (module, name, _, _), buffer in zip(self._saved, current, strict=True):
+                own_buffers(module)[name] = buffer
+
+
+class Attributes:
+    """The plain Python attributes of some modules, such as counters, caches and lists of auxiliary losses."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._saved = [
+            (module, {name: (value, _contents(value)) for name, value in _attributes(module).items()})
+            for module in modules
+        ]
+
+    def restore(self, *, replayed_only: bool = False) -> None:
+        """With `replayed_only`, just those that a recomputation must not disturb: tensors and generators."""
+        for module, saved in self._saved:
+            current = _attributes(module)
+            for name in current.keys() | saved.keys():
+                value, contents = saved.get(name, (None, None))
+                if replayed_only and not any(map(_holds_state, (value, contents, current.get(name)))):
+                    continue
+                if name not in saved:
+                    del vars(module)[name]
+                    continue
+                vars(module)[name] = value
+                if isinstance(value, list):
+                    value[:] = contents
+                elif isinstance(value, dict):
+                    value.clear()
+                    value.update(contents)
+                elif isinstance(value, torch.Generator):
+                    value.set_state(contents)
+
+
+class Snapshot:
+    """What a forward pass may change: buffers and random state, and attributes if asked."""
+
+    def __init__(self, modules: list[nn.Module], device: torch.device, *, attributes: bool = False) -> None:
+        self.buffers = Buffers(modules)
+        self.random = randomness.RandomState.capture(device)
+        self._attributes = Attributes(modules if attributes else ())
+
+    def restore(self) -> None:
+        self.buffers.restore()
+        self.random.restore()
+        self._attributes.restore()
+
+
+def modules_of(task: Task) -> list[nn.Module]:
+    """The model's modules, and the loss's if it is one."""
+    return [module for root in _roots(task) for module in root.modules()]
+
+
+def lazy_parameter(model: nn.Module) -> str | None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None)
+
+
+def identical(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.layout != torch.strided:
+        return all(map(torch.equal, _coordinates(a), _coordinates(b)))
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+@contextmanager
+def modes_kept(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [module.training for module in modules]
+    try:
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+
+
+@contextmanager
+def gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, the parameters start with no gradient; afterwards they have their old ones."""
+    saved = [(parameter, parameter.grad) for parameter in parameters]
+    for parameter, _ in saved:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in saved:
+            parameter.grad = gradient
+
+
+@contextmanager
+def placed(task: Task, device: torch.device) -> Iterator[None]:
+    """Inside, the model and the loss are on the device; afterwards they are back where they came from."""
+    with ExitStack() as stack:
+        for root in _roots(task):
+            homes = {tensor.device for tensor in (*root.parameters(), *root.buffers())}
+            if any(home.type == "meta" for home in homes) or len(homes) > 1:
+                raise ConfigError(
+                    f"The model's tensors are on {' and '.join(sorted(map(str, homes)))}. "
+                    "Load its weights onto one real device; truefit moves it from there."
+                )
+            if homes - {device}:
+                stack.callback(root.to, homes.pop())
+                root.to(device)
+        yield
+
+
+@contextmanager
+def untouched(task: Task, device: torch.device) -> Iterator[None]:
+    """A rehearsal: inside, the model is ready to train as `fit` would make it, and afterwards no trace is left.
+
+    Weights are not copied. Whoever runs the model inside does so under `weights_guarded`, or copies them.
+    """
+    if name := lazy_parameter(task.model):
+        raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
+    modules = modules_of(task)
+    parameters = {parameter for root in _roots(task) for parameter in root.parameters()}
+    with gradients_aside(parameters), placed(task, device), modes_kept(modules), torch.enable_grad():
+        snapshot = Snapshot(modules, device, attributes=True)
+        try:
+            if not task.model.training:
+                task.model.train()
+            randomness.seed_all(task.seed, device)
+            yield
+        finally:
+            snapshot.restore()
+
+
+@contextmanager
+def weights_guarded(model: nn.Module) -> Iterator[None]:
+    """Undoes what a forward pass writes to weights, as `Embedding(max_norm=...)` does, copying only those."""
+    guard = _CopyOnWrite(model)
+    try:
+        with guard:
+            yield
+    finally:
+        for parameter, value in guard.copies.items():
+            parameter.data.copy_(value)
+
+
+class _CopyOnWrite(TorchDispatchMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.copies: dict[Tensor, Tensor] = {}
+        self._owners: dict[int, list[Tensor]] = {}
+        for parameter in model.parameters():
+            self._owners.setdefault(id(parameter.untyped_storage()), []).append(parameter)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for written in written_arguments(op, args, kwargs or {}):
+            for tensor in tree.tensors(written):
+                if tensor.layout == torch.strided:
+                    for parameter in self._owners.pop(id(tensor.untyped_storage()), ()):
+                        self.copies[parameter] = parameter.detach().clone()
+        return op(*args, **(kwargs or {}))
+
+
+def _roots(task: Task) -> list[nn.Module]:
+    return [root for root in (task.model, task.loss) if isinstance(root, nn.Module)]
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    return list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else None
+
+
+def _holds_state(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else (value,)
+    return any(isinstance(item, Tensor | torch.Generator) for item in items)
+
+
+def _coordinates(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    coalesced = sparse.to_sparse_coo().coalesce()
+    return coalesced.indices(), coalesced.values()

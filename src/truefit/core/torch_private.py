@@ -1,0 +1,96 @@
+"""Every use of a private torch name, so that a new release of torch has one file to break."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's live table of buffers. Writing to it runs no hook."""
+    return module._buffers
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an operator changes in place."""
+    if op._schema.is_mutable:
+        for position, argument in enumerate(op._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                yield args[position] if position < len(args) else kwargs.get(argument.name)
+
+
+def function_modes_off() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def operator_name(op: Any) -> str:
+    return op.overloadpacket.__name__ if hasattr(op, "overloadpacket") else ""
+
+
+def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """The memory behind a tensor, where its layout shows it."""
+    if tensor.is_sparse:
+        return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
+    return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def faked() -> Iterator[None]:
+    """Inside, operators work out shapes and allocate nothing. Code that reads a value raises."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    # It logs a traceback for each operator that it cannot fake, which callers expect and handle.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+            yield
+    finally:
+        logger.disabled = disabled
+
+
+def tf32_in_use() -> bool:
+    backends = torch.backends
+    return "tf32" in (backends.cuda.matmul.fp32_precision, getattr(backends.cudnn, "conv").fp32_precision)  # noqa: B009
+
+
+def dropped_arguments(function: Any) -> dict[str, Any]:
+    """What torch forgot to hand to a function mode: `F.l1_loss` leaves out `weight`, which changes the loss."""
+    if function is F.l1_loss:
+        frame: Any = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code is F.l1_loss.__code__:
+                return {"weight": frame.f_locals.get("weight")}
+            frame = frame.f_back
+    return {}

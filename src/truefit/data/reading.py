@@ -1,0 +1,101 @@
+"""Loading and collating the samples of one batch, with the generators seeded from its place in the data."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from truefit.core.batch import Batch
+from truefit.core.errors import DataError
+from truefit.core.randomness import aside, derive_seed, seed_all
+
+_END = object()
+
+
+class Job(NamedTuple):
+    epoch: int
+    number: int  # of the batch in its epoch
+    position: int  # of its first sample
+    indices: list[Any]
+
+
+class Reader(Dataset[Batch]):
+    """Turns a Job into a Batch, in this process or in a loader's worker."""
+
+    def __init__(
+        self, name: str, dataset: Any, collate: Callable[[Any], Any] | None, seed: int, *, ready_made: bool
+    ) -> None:
+        self.name, self.dataset, self.ready_made = name, dataset, ready_made
+        self._collate, self._seed = collate, seed
+
+    def __getitem__(self, job: Job) -> Batch:
+        dataset = self.dataset
+        if type(dataset) is TensorDataset and self._collate is default_collate and not self.ready_made:
+            index = torch.as_tensor(job.indices)
+            return Batch([tensor[index].contiguous() for tensor in dataset.tensors], len(job.indices))
+        with aside():
+            if type(dataset) in (list, tuple, Tensor, TensorDataset):  # reading these draws nothing
+                samples = [dataset[index] for index in job.indices]
+            else:
+                samples = []
+                for position, index in enumerate(job.indices, job.position):
+                    self.seed_sample(job.epoch, position)
+                    samples.append(dataset[index])
+            return self.collate(samples, job.epoch, job.number)
+
+    def seed_sample(self, epoch: int, position: int) -> None:
+        seed_all(derive_seed(self._seed, "sample", epoch, position))
+
+    def collate(self, samples: list[Any], epoch: int, number: int) -> Batch:
+        if self._collate is default_collate and not self.ready_made:
+            try:
+                return Batch(default_collate(samples), len(samples))
+            except (RuntimeError, TypeError, KeyError) as error:
+                raise DataError(
+                    f"The samples of batch {number + 1} of {self.name} cannot be stacked: {error}\n"
+                    "Give the Task a collate function that pads or converts them."
+                ) from None
+        seed_all(derive_seed(self._seed, "collate", epoch, number))
+        given = samples[0] if self.ready_made else samples
+        return Batch(self._collate(given) if self._collate else given, None if self.ready_made else len(samples))
+
+
+class StreamReader(IterableDataset[Batch]):
+    """One epoch of an iterable, from batch number `start`.
+
+    With `replay` it reads its way there; otherwise the iterable is there already.
+    """
+
+    def __init__(self, reader: Reader, size: int, drop_last: bool, epoch: int, start: int, *, replay: bool) -> None:
+        self._reader, self._size, self._drop_last = reader, size, drop_last
+        self._epoch, self._start, self._replay = epoch, start, replay
+
+    def __iter__(self) -> Iterator[Batch]:
+        reader, epoch = self._reader, self._epoch
+        if hasattr(reader.dataset, "set_epoch"):
+            reader.dataset.set_epoch(epoch)
+        with aside():
+            reader.seed_sample(epoch, -1)
+            stream = iter(reader.dataset)
+        for number in itertools.count(0 if self._replay else self._start):
+            with aside():
+                samples = list(self._samples(stream, number))
+                if not samples or (self._drop_last and len(samples) < self._size):
+                    return
+                batch = reader.collate(samples, epoch, number) if number >= self._start else None
+            short = len(samples) < self._size
+            del samples
+            if batch is not None:
+                yield batch
+            if short:
+                return
+
+    def _samples(self, stream: Iterator[Any], number: int) -> Iterator[Any]:
+        for position in range(number * self._size, (number + 1) * self._size):
+            self._reader.seed_sample(self._epoch, position)
+            if (sample := next(stream, _END)) is _END:
+                return
+            yield sample

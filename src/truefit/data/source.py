@@ -1,0 +1,249 @@
+"""Batches that depend on the seed, the epoch and the position alone: not on workers, plans or restarts."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from truefit.core.batch import Batch
+from truefit.core.errors import ConfigError, DataError
+from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.core.task import Task, is_map_style
+from truefit.data.reading import Job, Reader, StreamReader
+
+_DEFAULT_BATCH_SIZE = 32
+_WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
+
+
+class Source:
+    """The training or validation data of a Task."""
+
+    def __init__(self, task: Task, *, validation: bool = False) -> None:
+        self.name = "val_data" if validation else "train_data"
+        data = task.val_data if validation else task.train_data
+        loader = data if isinstance(data, DataLoader) else None
+        # A subclass with an __iter__ of its own does work that its settings do not show.
+        opaque = loader is not None and type(loader).__iter__ is not DataLoader.__iter__
+        self.dataset: Any = data if loader is None or opaque else loader.dataset
+        self.indexed = not opaque and is_map_style(self.dataset)
+        self._loader = None if opaque else loader
+        self._seed = derive_seed(task.seed, self.name)
+        self._shuffle = False if validation and loader is None else None if validation else task.shuffle
+        self.drop_last = self._loader is not None and self._loader.drop_last
+
+        # None: the loader decides what a batch is, with a batch sampler or with items that are batches already.
+        self.batch_size: int | None
+        if loader is None:
+            self.batch_size = task.batch_size or getattr(task.train_data, "batch_size", None) or _DEFAULT_BATCH_SIZE
+        elif opaque or loader.batch_size is None:
+            self.batch_size = None
+        else:
+            self.batch_size = loader.batch_size if validation else task.batch_size or loader.batch_size
+        if not validation:
+            self._refuse_what_cannot_apply(task, loader, opaque)
+
+        ready_made = opaque or (loader is not None and loader.batch_sampler is None)
+        collate: Callable[[Any], Any] | None
+        if ready_made:
+            collate = None if self._loader is None else self._loader.collate_fn
+        elif loader is None:
+            collate = task.collate or _training_collate(task)
+        else:
+            own = validation and loader.collate_fn is not default_collate
+            collate = loader.collate_fn if own else task.collate or loader.collate_fn
+        self._reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
+        self._jobs = _Jobs()
+        self._pool: DataLoader[Any] | None = None
+
+    @property
+    def workers(self) -> int:
+        """How many processes load the data. An iterable gets one at most, or its order would depend on them."""
+        asked = 0 if self._loader is None else self._loader.num_workers
+        return asked if self.indexed else 0 if self.stateful else min(asked, 1)
+
+    @property
+    def prefetched(self) -> int:
+        """How many batches the workers keep ready."""
+        return self.workers * (getattr(self._loader, "prefetch_factor", None) or 0)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the data is an iterable that can save and restore its own place."""
+        return not self.indexed and hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
+
+    def length(self) -> int | None:
+        """Batches in an epoch as the data states it, or None. An epoch still ends when the data does."""
+        try:
+            items = len(self._order(0) if self.indexed else self.dataset)
+        except TypeError:
+            return None
+        return (math.floor if self.drop_last else math.ceil)(items / (self.batch_size or 1))
+
+    def count(self, epoch: int, most: int | None = None) -> int:
+        """Batches in an epoch, up to `most`. Where no length can be trusted, this reads through the epoch."""
+        length = None if self.indexed and self.batch_size is None else self.length()
+        if length is not None:
+            return length if most is None else min(length, most)
+        return sum(1 for _ in itertools.islice(self.jobs(epoch) if self.indexed else self.peek(epoch), most))
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """The batches of an epoch, from batch number `start`."""
+        if not self.indexed:
+            stream = self._stream(epoch, start)
+            yield from self._through_workers(stream) if self.workers else stream
+        elif self.workers:
+            self._jobs.pending = self.jobs(epoch, start)
+            if self._pool is None:
+                self._pool = self._through_workers(self._reader, sampler=self._jobs, persistent_workers=True)
+            yield from self._pool
+        else:
+            yield from map(self.load, self.jobs(epoch, start))
+
+    def peek(self, epoch: int = 0) -> Iterator[Batch]:
+        """The batches of an epoch, with no workers, leaving a stateful iterable where it was."""
+        if self.indexed:
+            yield from map(self.load, self.jobs(epoch))
+            return
+        state = copy.deepcopy(self.dataset.state_dict()) if self.stateful else None
+        try:
+            yield from self._stream(epoch, 0)
+        finally:
+            if self.stateful:
+                self.dataset.load_state_dict(state)
+
+    def first(self) -> Batch:
+        for batch in self.peek():
+            return batch
+        raise self.no_batch_error(0)
+
+    def no_batch_error(self, epoch: int) -> DataError:
+        if epoch:
+            return DataError(f"{self.name} gave no batch in epoch {epoch + 1}. Its __iter__ must start afresh.")
+        if self.drop_last:
+            return DataError(f"{self.name} has fewer than {self.batch_size} samples, and drop_last=True drops them.")
+        return DataError(f"{self.name} is empty. Check the path, split or filter that built it.")
+
+    def jobs(self, epoch: int, start: int = 0) -> Iterator[Job]:
+        """Which samples make each batch of a map-style data set. It loads none of them."""
+        order = self._order(epoch)
+        if isinstance(order, Sequence | torch.Tensor) and self.batch_size is not None:
+            size = self.batch_size
+            end = len(order) - len(order) % size if self.drop_last else len(order)
+            for position in range(start * size, end, size):
+                chosen = order[position : position + size]
+                indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
+                yield Job(epoch, position // size, position, indices)
+            return
+        groups: Iterable[Any] = order.tolist() if isinstance(order, torch.Tensor) else order
+        if self.batch_size is not None:
+            groups = BatchSampler(groups, self.batch_size, self.drop_last)
+        elif self._reader.ready_made:
+            groups = ([index] for index in groups)
+        position = 0
+        for number, group in enumerate(self._drawn(groups, epoch)):
+            if number >= start:
+                yield Job(epoch, number, position, group)
+            position += len(group)
+
+    def load(self, job: Job) -> Batch:
+        return self._reader[job]
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._pool = None
+
+    def _order(self, epoch: int) -> Any:
+        """The epoch's indices, or its groups of indices: a sequence, or the user's sampler."""
+        loader = self._loader
+        generator = torch.Generator().manual_seed(derive_seed(self._seed, "order", epoch))
+        shuffle = self._shuffle is not False
+        if loader is not None and loader.batch_size is None and loader.batch_sampler is not None:
+            return _for_epoch(loader.batch_sampler, epoch, generator)
+        if loader is not None and self._shuffle is None:
+            sampler: Any = loader.sampler
+            usual = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
+            if not usual or not len(sampler) == len(sampler.data_source) == len(self.dataset):
+                return _for_epoch(sampler, epoch, generator)
+            shuffle = type(sampler) is RandomSampler
+        return torch.randperm(len(self.dataset), generator=generator) if shuffle else range(len(self.dataset))
+
+    def _drawn(self, groups: Iterable[Any], epoch: int) -> Iterator[list[Any]]:
+        """Reads a sampler lazily, since it may be endless, with the global generators seeded for each draw."""
+        iterator = None
+        for number in itertools.count():
+            with aside():
+                seed_all(derive_seed(self._seed, "sampler", epoch, number))
+                iterator = iter(groups) if iterator is None else iterator
+                group = next(iterator, None)
+            if group is None:
+                return
+            yield list(group)
+
+    def _stream(self, epoch: int, start: int) -> StreamReader:
+        return StreamReader(self._reader, self.batch_size or 1, self.drop_last, epoch, start, replay=not self.stateful)
+
+    def _through_workers(self, dataset: Any, **options: Any) -> DataLoader[Any]:
+        options |= {name: getattr(self._loader, name) for name in _WORKER_OPTIONS}
+        # With no generator of its own, a DataLoader would draw a seed from the model's.
+        generator = torch.Generator().manual_seed(self._seed)
+        return DataLoader(dataset, None, num_workers=self.workers, collate_fn=_as_is, generator=generator, **options)
+
+    def _refuse_what_cannot_apply(self, task: Task, loader: DataLoader[Any] | None, opaque: bool) -> None:
+        if task.shuffle and not self.indexed and not opaque:
+            raise ConfigError("shuffle=True cannot reorder an iterable. Shuffle inside it, and leave shuffle out.")
+        if loader is None or self.batch_size is not None:
+            return
+        ready_made = opaque or loader.batch_sampler is None
+        given = {
+            "batch_size": task.batch_size not in (None, loader.batch_size),
+            "shuffle": task.shuffle is not None and (opaque or not ready_made),
+            "collate": task.collate is not None and ready_made,
+        }
+        for name, conflict in given.items():
+            if conflict:
+                raise ConfigError(f"train_data is a loader that forms its own batches. Leave {name} out of the Task.")
+
+
+class _Jobs:
+    """The sampler of the worker pool, which outlives the epochs."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Job] = iter(())
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.pending
+
+
+def _as_is(batch: Batch) -> Batch:
+    return batch
+
+
+def _training_collate(task: Task) -> Callable[[Any], Any]:
+    """Plain validation samples are collated as the training loader collates its own."""
+    loader = task.train_data
+    return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler else default_collate
+
+
+def _for_epoch(sampler: Any, epoch: int, generator: torch.Generator) -> Any:
+    """A copy of a sampler, set to the epoch, that does not depend on what its own generator drew before."""
+    if isinstance(sampler, IterableDataset | Sequence) or not hasattr(sampler, "__dict__"):
+        return sampler
+    sampler = copy.copy(sampler)
+    if isinstance(vars(sampler).get("generator"), torch.Generator):
+        sampler.generator = generator
+    if vars(sampler).get("sampler") is not None:
+        sampler.sampler = _for_epoch(sampler.sampler, epoch, generator)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    return sampler

@@ -1,0 +1,1 @@
+"""One update of a Task under a Plan."""

@@ -1,0 +1,204 @@
+"""The Engine: one update of a Task under a Plan."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from truefit.core.batch import Batch
+from truefit.core.errors import ConfigError, NonFiniteError, PlanError
+from truefit.core.plan import Plan
+from truefit.core.state import Snapshot, modules_of
+from truefit.core.task import Task, build_optimizer, build_scheduler
+from truefit.engine.evaluation import Evaluator
+from truefit.engine.gradients import Gradients, no_gradient_error
+from truefit.engine.objective import Objective
+from truefit.engine.recompute import InputChanged, Recomputer
+from truefit.engine.scaling import LossScale
+from truefit.engine.split.formula import has_no_target
+from truefit.engine.split.method import Method
+from truefit.engine.split.splitter import Splitter
+
+_NOT_YET = ("layers_per_stage", "replicas", "shard", "compile")
+
+
+class Engine:
+    """Makes the updates of a Task whose model is on `device`. It leaves no wrapper or hook between them.
+
+    Attributes:
+        steps: the updates made so far.
+    """
+
+    def __init__(self, task: Task, plan: Plan, device: torch.device, total_steps: Callable[[], int] | None) -> None:
+        """With no `total_steps` there is no scheduler, which suits a probe."""
+        self.task, self.device = task, device
+        self.optimizer = build_optimizer(task)
+        self.scheduler = build_scheduler(task, self.optimizer, total_steps) if total_steps else None
+        if isinstance(self.scheduler, ReduceLROnPlateau) and task.val_data is None:
+            raise ConfigError("ReduceLROnPlateau follows the validation loss. Give the Task val_data.")
+        self.gradients = Gradients(task.model, self.optimizer)
+        self.scale = LossScale()
+        self.steps = 0
+        self._modules = modules_of(task)
+        self._recomputer = Recomputer(task.model, device)
+        self.use(plan)
+
+    def use(self, plan: Plan) -> None:
+        """Makes the next updates under another plan."""
+        refuse_unsupported(plan)
+        self._recomputer.choose(plan.recompute)
+        self.plan = plan
+        self._objective = Objective(self.task, self.device, plan.precision)
+        self._evaluator = Evaluator(self.task, plan, self.device)
+        self.splitter = Splitter(self._objective, plan)
+        self._first_step = self.steps + 1
+
+    def update(self, batch: Batch) -> float | None:
+        """One update. Returns its loss, or None if the batch has no target and nothing was done."""
+        loss = self.compute(batch)
+        if loss is not None:
+            self.apply()
+        return loss
+
+    def compute(self, batch: Batch) -> float | None:
+        """Leaves the batch's gradient in `.grad`. If it fails, buffers and random state are as before."""
+        step = self.steps + 1
+        check = step & (step - 1) == 0 or step == self._first_step
+        self.splitter.begin(check=check)
+        start = Snapshot(self._modules, self.device)
+        try:
+            while True:
+                self.gradients.clear()
+                done, loss = self._attempt(batch, start, check)
+                if done:
+                    break
+                start.restore()
+        except BaseException:
+            self.gradients.clear()
+            start.restore()
+            raise
+        if loss is None:
+            self.gradients.clear()
+            start.buffers.restore()
+        return loss
+
+    def apply(self) -> None:
+        """Clips the gradient, and steps the optimizer and the scheduler."""
+        if self.task.clip_norm is not None:
+            self.gradients.clip(self.task.clip_norm)
+        self.optimizer.step()
+        self.steps += 1
+        if self.plan.precision == "fp16":
+            self.scale.succeed()
+        if self.task.scheduler_interval == "update":
+            self._step_scheduler()
+
+    def rehearse(self, piece: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> bool:
+        """One piece's passes, to measure them. False says that something has been adjusted, and they did not count."""
+        try:
+            with torch.set_grad_enabled(backward), self._recomputer.applied(audit=audit):
+                outcome = self._objective.watch(piece, tolerant=True)[0] if watched else self._objective.run(piece)
+                if outcome.total.requires_grad and backward:
+                    outcome.total.backward()
+        except InputChanged:
+            self._recomputer.copy_inputs = True
+            return False
+        return True
+
+    def choose_method(self, batch: Batch, size: int) -> Method:
+        """How the batch would be split into pieces of `size` rows, found on a few of them. It may be refused."""
+        while True:
+            try:
+                with torch.enable_grad(), self._recomputer.applied(audit=False):
+                    self.splitter.check_if_due(batch, size, self.gradients)
+                    if self.plan.check_rows == 1:  # what can be seen in single rows
+                        pair = batch.take(slice(2))
+                        self.splitter.method.forward(pair, pair.split(1), lambda *_: None)
+                return self.splitter.method
+            except InputChanged:
+                self._recomputer.copy_inputs = True
+            except Exception as error:
+                self.splitter.recover(error)
+
+    def evaluate(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
+        self.gradients.clear()
+        return self._evaluator.run(batches)
+
+    def end_epoch(self, metrics: dict[str, Any] | None) -> None:
+        """`metrics` are those of the epoch's validation, if it had one."""
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if metrics is not None:
+                # A schedule that waits for a figure to rise cannot mean the loss.
+                others = [name for name in metrics if name != "loss"]
+                self.scheduler.step(metrics[others[0] if self.scheduler.mode == "max" and others else "loss"])
+        elif self.task.scheduler_interval == "epoch":
+            self._step_scheduler()
+
+    def _step_scheduler(self) -> None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+
+    def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
+        """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
+        scale = self.scale.value if self.plan.precision == "fp16" else 1.0
+        size = self.plan.micro_batch
+        pieces = batch.split(size)
+        try:
+            with torch.enable_grad(), self._recomputer.applied(audit=check):
+                if size is None or len(pieces) == 1:
+                    loss = self._whole(batch, start, scale)
+                else:
+                    self.splitter.check_if_due(batch, size, self.gradients, scale)
+                    loss = self.splitter.method.backward(batch, pieces, self.gradients, scale)
+        except InputChanged:
+            self._recomputer.copy_inputs = True
+            return False, None
+        except Exception as error:
+            if len(pieces) == 1:
+                raise
+            self.splitter.recover(error)
+            return False, None
+        if loss is None:
+            return True, None
+        if not math.isfinite(loss):
+            raise self._not_finite(f"The loss is {loss}")
+        if name := self.gradients.first_not_finite():
+            if self.plan.precision == "fp16" and self.scale.lower():
+                return False, None
+            raise self._not_finite(f"The gradient of {name!r} is not finite")
+        self.gradients.multiply(1 / scale)
+        return True, loss
+
+    def _whole(self, batch: Batch, start: Snapshot, scale: float) -> float | None:
+        outcome = self._objective.run(batch)
+        if outcome.count is not None and outcome.count == 0:
+            return None
+        loss = outcome.loss()
+        value = loss.item()
+        if math.isnan(value):
+            del outcome, loss
+            start.restore()
+            return None if has_no_target(self._objective.watch(batch, tolerant=True)[1]) else value
+        if not loss.requires_grad:
+            raise no_gradient_error()
+        (loss if scale == 1 else loss * scale).backward()
+        return value
+
+    def _not_finite(self, what: str) -> NonFiniteError:
+        return NonFiniteError(
+            f"{what} at step {self.steps + 1}. The weights are those from before that step. Look for NaN in the "
+            "batch or a division by zero in the loss; if the loss had been rising, lower the rate or set clip_norm."
+        )
+
+
+def refuse_unsupported(plan: Plan) -> None:
+    if not isinstance(plan, Plan):
+        raise ConfigError(f"plan must be a truefit.Plan, such as Plan(micro_batch=8), not {type(plan).__name__}.")
+    for name in _NOT_YET:
+        if (value := getattr(plan, name)) != getattr(Plan(), name):
+            raise PlanError(
+                f"{name}={value!r} cannot be run: this release trains in one process, uncompiled. "
+                "Use micro_batch and recompute to save memory."
+            )

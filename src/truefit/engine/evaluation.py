@@ -1,0 +1,120 @@
+"""Validation: the loss and metrics of all rows together, whatever the batch size or Plan."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from truefit.core import randomness
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.plan import Plan
+from truefit.core.state import modes_kept, modules_of
+from truefit.core.task import Task
+from truefit.engine.failures import is_about_shapes
+from truefit.engine.metrics import Metrics
+from truefit.engine.objective import Objective, Outcome
+from truefit.engine.split.formula import Formula, Growth, Tally, has_no_target
+from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.terms import ByTerms
+
+
+class Evaluator:
+    def __init__(self, task: Task, plan: Plan, device: torch.device) -> None:
+        self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics))
+        self._size = plan.micro_batch
+        self.splitter = Splitter(self._objective, plan)
+
+    def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
+        """Leaves the modes and the model's generators as they were. `batches` is called anew if the method changes."""
+        task, device = self._objective.task, self._objective.device
+        modules = modules_of(task)
+        self.splitter.begin(check=False)
+        with modes_kept(modules), randomness.aside(device), torch.no_grad():
+            task.model.eval()
+            if isinstance(task.loss, torch.nn.Module):
+                task.loss.eval()
+            while True:
+                randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
+                totals = _Totals(self._objective)
+                try:
+                    for batch in batches():
+                        self._add(batch, totals)
+                except Exception as error:
+                    if not totals.splitting:
+                        raise
+                    self.splitter.recover(error)
+                else:
+                    return totals.results()
+
+    def _add(self, batch: Batch, totals: "_Totals") -> None:
+        loss: float | None
+        if self._size is None or batch.rows <= self._size:
+            outcome, formula = self._objective.watch(batch, tolerant=True)
+            totals.observe(outcome, formula)
+            loss = outcome.loss().item()
+            if not math.isfinite(loss) and has_no_target(formula):
+                loss = None
+        else:
+            pieces = batch.split(self._size)
+            totals.splitting = True
+            self.splitter.check_if_due(batch, self._size, None)
+            loss = self.splitter.method.forward(batch, pieces, totals.observe)
+            totals.splitting = False
+        totals.end_batch(batch, loss)
+
+
+class _Totals:
+    """The loss is that of the whole set as one batch, if it has a formula; else the batches' mean, by their rows."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.splitting = False
+        self._objective = objective
+        self._metrics = Metrics(objective.task, objective.device)
+        self._tally: Tally | None = Tally()
+        self._formula: Formula | None = None
+        self._sample: Batch | None = None
+        self._weighted, self._rows, self._batches = 0.0, 0, 0
+
+    def observe(self, outcome: Outcome, formula: Formula | None) -> None:
+        self._metrics.add(outcome)
+        self._formula = formula
+        if formula is None or formula.mixed:
+            self._tally = None
+        elif self._tally is not None:
+            try:
+                self._tally.add(formula)
+            except Unsplittable:
+                self._tally = None
+
+    def end_batch(self, batch: Batch, loss: float | None) -> None:
+        self._batches += 1
+        if self._sample is None and batch.rows > 1 and self._formula is not None and self._formula.givens():
+            try:
+                self._sample = batch.take(range(min(batch.rows, 3)))
+            except Unsplittable:
+                self._sample = None
+        if loss is not None:
+            rows = batch.samples or batch.rows
+            self._weighted, self._rows = self._weighted + loss * rows, self._rows + rows
+
+    def results(self) -> dict[str, Any]:
+        loss: float | None = self._weighted / self._rows if self._rows else None
+        if self._tally is not None and self._formula is not None and self._batches > 1:
+            try:
+                growth = self._growth(self._formula)
+                with self._objective.computing():
+                    loss = self._tally.solve(growth).loss
+            except Unsplittable:
+                pass
+        return {"loss": math.nan if loss is None else loss, **self._metrics.results()}
+
+    def _growth(self, formula: Formula) -> dict[int, set[Growth]]:
+        method = ByTerms(self._objective, tolerant=True)
+        try:
+            method.study(self._sample)
+        except Exception as error:
+            if not is_about_shapes(error):
+                raise
+            method.study(None)
+        return method.growth_of(formula)

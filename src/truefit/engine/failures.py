@@ -1,0 +1,21 @@
+"""Telling kinds of failure apart in the exceptions that torch raises."""
+
+import re
+
+import torch
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc", re.IGNORECASE
+)
+_SHAPE = re.compile(r"shape|\bsizes?\b|batch_size|dimension|out of (range|bounds)|more than 1 value", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def is_about_shapes(error: BaseException) -> bool:
+    """Whether code may have failed only because it got fewer rows than it was written for."""
+    return type(error) in (RuntimeError, ValueError, IndexError) and bool(_SHAPE.search(str(error)))

@@ -1,0 +1,96 @@
+"""The gradients of one update, as they add up over pieces."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truefit.core.errors import ConfigError
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def no_gradient_error() -> ConfigError:
+    return ConfigError(
+        "There is nothing to train: the loss does not depend on any trainable parameter. "
+        "Look for .detach(), .item(), argmax or torch.no_grad() between the model and the loss."
+    )
+
+
+class Gradients:
+    """The model's parameters, and any others that the optimizer trains, such as a loss's temperature."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._wide: dict[Tensor, Tensor] = {}
+        known = set(self.parameters.values())
+        for number, group in enumerate(optimizer.param_groups if optimizer else ()):
+            for position, parameter in enumerate(group["params"]):
+                if parameter not in known:
+                    self.parameters[f"param_groups[{number}][{position}]"] = parameter
+
+    def named(self) -> dict[str, Tensor]:
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def clear(self) -> None:
+        self._wide.clear()
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def add(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
+        """One piece's backward pass. 16-bit gradients add up in float32, or late pieces would be rounded away."""
+        if outputs:
+            torch.autograd.backward(outputs, seeds)
+        for parameter in self.parameters.values():
+            if parameter.dtype in _NARROW and parameter.grad is not None:
+                if parameter in self._wide:
+                    self._wide[parameter] += parameter.grad
+                else:
+                    self._wide[parameter] = parameter.grad.float()
+                parameter.grad = None
+
+    def finish(self, idle: Iterable[Tensor] = ()) -> None:
+        """Ends the adding. `idle` parameters served only rows with no target: their gradient is zero, not None."""
+        while self._wide:
+            parameter, wide = self._wide.popitem()
+            parameter.grad = wide.to(parameter.dtype)
+        for parameter in idle:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def multiply(self, factor: float) -> None:
+        if factor != 1:
+            for gradient in (*self.named().values(), *self._wide.values()):
+                gradient.mul_(factor)
+
+    def first_not_finite(self) -> str | None:
+        gradients = {name: _values(gradient) for name, gradient in self.named().items()}
+        # One sum finds a NaN or an infinity anywhere, with one wait for the device. It can also just overflow.
+        if not gradients or math.isfinite(abs(torch.stack([g.sum() for g in gradients.values()]).sum().item())):
+            return None
+        return next((name for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
+
+    def clip(self, limit: float) -> None:
+        trained = [p for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm([_values(gradient) for gradient in self.named().values()])
+        nn.utils.clip_grads_with_norm_(trained, limit, norm)
+
+
+def parameters_under(tensor: Tensor) -> set[Tensor]:
+    """The parameters that a backward pass from the tensor would reach."""
+    found, seen = set(), set()
+    stack: list[Any] = [tensor.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [child for child, _ in node.next_functions]
+            if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
+                found.add(variable)
+    return set(found)
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient

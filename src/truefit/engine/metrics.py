@@ -1,0 +1,79 @@
+"""A Task's metrics, added up so that every validation row counts once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truefit.core import tree
+from truefit.core.errors import ConfigError
+from truefit.core.task import Task, is_metric_object
+from truefit.engine.objective import Outcome
+from truefit.engine.split.formula import Reduction
+from truefit.engine.split.watch import Watch
+
+
+class Metrics:
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._model = task.model
+        metrics = dict((task.metrics or {}).items())
+        self._objects = {name: metric for name, metric in metrics.items() if is_metric_object(metric)}
+        self._functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
+        self._sums = {name: [0.0, 0.0] for name in self._functions}
+        self._names = list(metrics)
+        for metric in self._objects.values():
+            metric.reset()
+            if isinstance(metric, torch.nn.Module):
+                metric.to(device)
+
+    def add(self, outcome: Outcome) -> None:
+        if not self._names:
+            return
+        if outcome.output is None:
+            raise ConfigError("metrics need the model's output, and step did not call model(...) exactly once.")
+        target = _target(outcome.data)
+        for metric in self._objects.values():
+            metric.update(outcome.output, target)
+        for name, function in self._functions.items():
+            values = torch.as_tensor(function(outcome.output, target))
+            if values.ndim:
+                total, count = values.cpu().double().sum().item(), float(values.numel())
+            else:
+                total, count = self._undo_mean(name, outcome.output, target)
+            self._sums[name][0] += total
+            self._sums[name][1] += count
+
+    def results(self) -> dict[str, Any]:
+        found: dict[str, Any] = {n: total / count if count else math.nan for n, (total, count) in self._sums.items()}
+        for name, metric in self._objects.items():
+            found[name] = tree.map_tensors(Tensor.tolist, metric.compute())
+            metric.reset()
+        return {name: found[name] for name in self._names}
+
+    def _undo_mean(self, name: str, output: Any, target: Any) -> tuple[float, float]:
+        """The total and count behind a metric that returns `values.mean()`. A mean of such means would be wrong."""
+        rows = next((len(tensor) for tensor in tree.tensors(target) if tensor.ndim), 1)
+        watch = Watch((output, target), rows, self._model, tolerant=True)
+        with watch.active():
+            value = self._functions[name](output, target)
+        if isinstance(value, Tensor):
+            formula = watch.formula(value)
+            mean = formula.inputs[0]
+            is_mean = isinstance(mean, Reduction) and mean.count is not None and not formula.program
+            if is_mean and isinstance(mean, Reduction) and (not formula.mixed or rows == 1):
+                return (value.item() * mean.count, mean.count) if mean.count else (0.0, 0.0)
+        raise ConfigError(
+            f"metrics[{name!r}] returned one number for a batch, which cannot be added up over batches. Return one "
+            "value for each sample, like `output.argmax(1) == target`, or pass a torchmetrics-style object."
+        )
+
+
+def _target(data: Any) -> Any:
+    if isinstance(data, tuple | list) and len(data) == 2:
+        return data[1]
+    for key in ("labels", "y"):
+        if (target := data.get(key) if isinstance(data, Mapping) else getattr(data, key, None)) is not None:
+            return target
+    raise ConfigError('metrics need a target: a batch of the form (x, y), or one with "labels" or .y.')

@@ -1,0 +1,79 @@
+"""Running a model in training mode with its randomness off."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truefit.core.torch_private import TorchDispatchMode, argument_names, operator_name
+
+_UNIFORM = 0.6  # keeps a unit or a branch, whether the test is `u > p` or `floor(u + 1 - p)`, for any usual p
+_NORMAL = 0.5  # not zero, which would hide the gradient of a learned scale
+
+
+class Quiet(TorchDispatchMode):
+    """Gives every random draw one fixed value, so that a row has the same result in any batch.
+
+    `model.eval()` would not do: it also switches off BatchNorm's statistics and whatever else mixes rows in training
+    alone. Permutations are left random, since they do mix rows.
+
+    Attributes:
+        silenced: whether any draw was replaced.
+        dtypes: those of all results, from which a comparison takes its tolerance.
+    """
+
+    def __init__(self, *, silence: bool = True) -> None:
+        super().__init__()
+        self.silenced = False
+        self.dtypes: set[torch.dtype] = set()
+        self._silence = silence
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator_name(op)
+        kwargs = kwargs or {}
+        random = self._silence and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        if random or (self._silence and ("attention" in name or "rnn" in name or name == "native_dropout_backward")):
+            args, kwargs = self._without_dropout(op, name, list(args), dict(kwargs))
+        result = op(*args, **kwargs)
+        if random:
+            self._fix(op, name.rstrip("_").removesuffix("_like"), args, kwargs, result)
+        if isinstance(result, Tensor):
+            self.dtypes.add(result.dtype)
+        return result
+
+    def _without_dropout(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Fused kernels draw inside, and take the rate as an argument."""
+        off = {"dropout_p": 0.0, "dropout": 0.0} | ({"p": 0.0, "scale": 1.0} if "native_dropout" in name else {})
+        for position, argument in enumerate(argument_names(op)):
+            place, key = (args, position) if position < len(args) else (kwargs, argument)
+            if argument in off and (place is args or key in kwargs) and place[key] != off[argument]:  # type: ignore[index]
+                place[key] = off[argument]  # type: ignore[index]
+                self.silenced = True
+        return args, kwargs
+
+    def _fix(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        given = dict(zip(argument_names(op), args, strict=False)) | kwargs
+        value: Any
+        if name == "bernoulli":
+            value = 1
+        elif name in ("rand", "uniform"):
+            low, high = given.get("from", 0), given.get("to", 1)
+            value = low + _UNIFORM * (high - low)
+        elif name in ("randn", "normal"):
+            value = given.get("mean", 0) + _NORMAL * given.get("std", 1)
+        elif name in ("randint", "random"):
+            low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+            value = low if high is None else (low + high) // 2
+        elif name == "multinomial":
+            value = args[0].topk(args[1]).indices if args[1] <= args[0].shape[-1] else 0
+        elif name in ("exponential", "geometric", "log_normal", "cauchy", "poisson", "binomial", "_standard_gamma"):
+            value = 1
+        elif op is torch.ops.aten.rrelu_with_noise.default and given.get("training"):
+            value = args[0] * args[1].copy_(torch.where(args[0] > 0, 1.0, given.get("upper", 1 / 3)))
+        else:
+            return
+        if isinstance(value, Tensor):
+            result.copy_(value)
+        else:
+            result.fill_(value)
+        self.silenced = True

@@ -1,0 +1,115 @@
+"""The Engine's check on itself: a few rows, whole and in unequal pieces, must give the same gradients."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from truefit.core import rounding
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.randomness import RandomState
+from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.engine.gradients import Gradients, no_gradient_error
+from truefit.engine.quiet import Quiet
+from truefit.engine.split.method import Method
+
+_SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
+_LOSS = "the loss"
+
+Sketches = dict[str, Tensor]
+
+
+def check(method: Method, sample: Batch, gradients: Gradients | None, scale: float) -> bool:
+    """Refuses a method that gets the sample wrong. False says that the sample showed nothing, having no target.
+
+    With no `gradients` it compares the losses alone. It leaves no trace.
+    """
+    objective = method.objective
+    start = Snapshot(modules_of(objective.task), objective.device, attributes=True)
+    quiet = Quiet()
+
+    @contextmanager
+    def trial() -> Iterator[None]:
+        try:
+            with weights_guarded(objective.task.model), quiet:
+                yield
+        finally:
+            start.restore()
+            if gradients is not None:
+                gradients.clear()
+
+    with trial():
+        method.study(sample)
+    if method.tolerant:
+        return True
+    method = method.for_check()
+
+    def whole(sign: int = 0) -> Sketches:
+        epsilon = rounding.coarsest_epsilon(quiet.dtypes, objective.device)
+        with trial(), rounding.jittered(objective.task.model, epsilon, sign) if sign else nullcontext():
+            loss = method.objective.run(sample).loss()
+            if gradients is not None and loss.isfinite():
+                if not loss.requires_grad:
+                    raise no_gradient_error()
+                (loss * scale).backward()
+            return _sketches(loss.item(), gradients)
+
+    expected = whole()
+    if not all(sketch.isfinite().all() for sketch in expected.values()):
+        return False
+    with trial():
+        cut = (sample.rows - 1) // 2 or 1
+        pieces = [sample.take(slice(cut)), sample.take(slice(cut, None))]
+        if gradients is None:
+            found = _sketches(method.forward(sample, pieces, lambda *_: None), None)
+        else:
+            found = _sketches(method.backward(sample, pieces, gradients, scale), gradients)
+        host_draws = RandomState.capture().host_draws_since(start.random)
+
+    errors = _errors(expected, found)
+    allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, objective.device))
+    if max(errors.values()) > allowed:
+        noise = [_errors(expected, whole(sign)) for sign in (1, -1)]
+        errors = {n: e for n, e in errors.items() if e > allowed + 2 * max(run.get(n, 0) for run in noise)}
+        if errors:
+            raise _refusal(errors, sample.rows, host_draws)
+    return any(sketch.any() for name, sketch in expected.items() if name != _LOSS or gradients is None)
+
+
+def _sketches(loss: float | None, gradients: Gradients | None) -> Sketches:
+    """Each gradient folded into a few thousand sums, so that the check holds no second copy of them."""
+    sketches = {_LOSS: torch.tensor([math.nan if loss is None else loss], dtype=torch.float64)}
+    for name, gradient in (gradients.named() if gradients else {}).items():
+        flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()
+        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+        rest = len(flat) % _SKETCH_WIDTH
+        folded = flat[rest:].view(-1, _SKETCH_WIDTH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float32))
+        folded[:rest] += flat[:rest]
+        sketches[name] = folded[: len(flat)].cpu().clone()
+    return sketches
+
+
+def _errors(expected: Sketches, found: Sketches) -> dict[str, float]:
+    names = [name for name in expected | found if name != _LOSS]
+    zero = torch.zeros(())
+    scales = rounding.gradient_scales({name: rounding.norm(expected.get(name, zero)) for name in names})
+    if not names:
+        scales[_LOSS] = abs(expected[_LOSS].item()) + 1e-2
+    return {
+        name: rounding.relative(rounding.norm(found.get(name, zero) - expected.get(name, zero)), scale)
+        for name, scale in scales.items()
+    }
+
+
+def _refusal(errors: dict[str, float], rows: int, host_draws: bool) -> Unsplittable:
+    name = max(errors, key=lambda name: errors[name])
+    what = name if name == _LOSS else f"the gradient of {name!r}"
+    seen = f"on {rows} rows, {what} differs by {errors[name]:.1e} (relative) between the whole and its pieces"
+    if host_draws:
+        return Unsplittable(
+            f"{seen}. Either rows are mixed, or the draws from NumPy's or Python's generator differ for each row",
+            "Draw them from torch, whose randomness the check can switch off, or in the data set.",
+        )
+    return Unsplittable(f"{seen}, so the model or its loss mixes rows")

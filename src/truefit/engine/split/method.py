@@ -1,0 +1,70 @@
+"""What the ways of running a batch in pieces have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.state import Buffers, modules_of
+from truefit.engine.gradients import Gradients
+from truefit.engine.objective import Objective, Outcome
+from truefit.engine.split.formula import Formula
+
+# Shown each forward pass of a validation, with its formula if it has one.
+Observer = Callable[[Outcome, Formula | None], None]
+
+
+class Method(ABC):
+    """A way to run a batch in pieces. A `tolerant` one goes on where the model mixes rows."""
+
+    name: str
+
+    def __init__(self, objective: Objective, *, tolerant: bool) -> None:
+        self.objective, self.tolerant = objective, tolerant
+
+    @abstractmethod
+    def study(self, sample: Batch | None) -> None:
+        """Learns what changes with the number of rows, from a few of them. None says that no two rows fit."""
+
+    @abstractmethod
+    def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
+        """Leaves `scale` × the whole batch's gradient, and returns its loss, or None if it has no target."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
+        """The whole batch's loss alone."""
+
+    def for_check(self) -> Self:
+        """The method as the Engine's check should run it, on a few rows."""
+        return self
+
+
+class Turns:
+    """Wraps the forward pass of each piece: all start from the same buffers, and must leave the same ones."""
+
+    def __init__(self, objective: Objective, *, tolerant: bool) -> None:
+        self._model = objective.task.model
+        self._modules = [] if tolerant else modules_of(objective.task)
+        self._before = Buffers(self._modules)
+        self._after: Buffers | None = None
+        self._row = 0
+
+    @contextmanager
+    def of(self, piece: Batch) -> Iterator[None]:
+        try:
+            if self._after is not None:
+                self._before.restore()
+            yield
+            if self._after is None:
+                self._after = Buffers(self._modules) if self._before.first_change() else self._before
+            elif change := self._after.first_change():
+                path = next((name for name, module in self._model.named_modules() if module is change[0]), "")
+                raise Unsplittable(
+                    f"the buffer {f'{path}.{change[1]}'.lstrip('.')!r} is updated from the rows that pass through",
+                    "Put that module in eval mode to freeze it.",
+                )
+        except Unsplittable as refusal:
+            refusal.row = self._row
+            raise
+        self._row += piece.rows

@@ -1,0 +1,105 @@
+"""Choosing how a Task's batches are split: the first method that passes the check, or a refusal."""
+
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import warn
+from truefit.core.plan import Plan
+from truefit.engine.failures import is_about_shapes, is_out_of_memory
+from truefit.engine.gradients import Gradients
+from truefit.engine.objective import Objective
+from truefit.engine.split.check import check
+from truefit.engine.split.method import Method
+from truefit.engine.split.terms import ByRows, ByTerms
+from truefit.engine.split.two_passes import TwoPasses
+
+_MOST_ROWS = 5
+_FEWEST_FOR_UNEQUAL_PIECES = 3
+_MOST_SAMPLES = 8
+_WAYS_OUT = "Leave micro_batch out and use recompute=True, or accept another update with exact=False."
+
+
+class Splitter:
+    """Holds the method in use, checks it, and moves on to the next when it is refused.
+
+    Attributes:
+        checks: how many checks have passed.
+    """
+
+    def __init__(self, objective: Objective, plan: Plan) -> None:
+        self._methods = _methods(objective, tolerant=False)
+        self._inexact = [] if plan.exact else [*_methods(objective, tolerant=True), ByRows(objective, tolerant=True)]
+        self._due, self._warned = True, False
+        self._restudied: int | None = None
+        self._start = 0
+        self._check_rows = plan.check_rows
+        self.checks = 0
+
+    @property
+    def method(self) -> Method:
+        return self._methods[0]
+
+    def begin(self, *, check: bool) -> None:
+        """Starts on a new update or validation."""
+        self._due |= check
+        self._restudied, self._start = None, 0
+
+    def check_if_due(self, batch: Batch, size: int, gradients: Gradients | None, scale: float = 1.0) -> None:
+        if not self._due:
+            return
+        rows = min(batch.rows, rows_to_check(size, self._check_rows))
+        while rows > 1:
+            try:
+                self._due = not any(check(self.method, s, gradients, scale) for s in self._samples(batch, rows))
+            except Exception as error:
+                if rows <= size or not is_out_of_memory(error):
+                    raise
+                self._check_rows = rows = rows - 1
+            else:
+                self.checks += not self._due and not self.method.tolerant
+                return
+        self.method.study(None)
+        self._due = False
+        if not self._warned and not self.method.tolerant:
+            self._warned = True
+            warn("The split is unchecked: two rows do not fit in memory together. Run verify on a larger machine.")
+
+    def recover(self, error: Exception) -> None:
+        """Prepares another attempt at what failed, or raises if there is none to make."""
+        if not isinstance(error, Unsplittable):
+            # A loss may be written for one size of batch, and two passes give it that size.
+            if not (is_about_shapes(error) and self._methods[1:] and isinstance(self._methods[1], TwoPasses)):
+                raise error
+        elif error.row is not None and self._restudied is None and not self._due:
+            # The rows studied so far may have been too alike to tell `len(y)` from a count of targets.
+            self._restudied = self._start = error.row
+            self._due = True
+            return
+        self._due, self._restudied = True, None
+        if len(self._methods) > 1:
+            del self._methods[0]
+            return
+        assert isinstance(error, Unsplittable)
+        if not self._inexact:
+            raise Unsplittable(error.cause, f"{error.remedy} {_WAYS_OUT}".strip()) from None
+        warn(f"exact=False: the batch is split although {error.cause}. The update is not that of the whole batch.")
+        self._methods, self._inexact = self._inexact, []
+
+    def _samples(self, batch: Batch, rows: int) -> list[Batch]:
+        """Runs of a few rows, from all over the batch. A later one is needed if the first has no target."""
+        room = batch.rows - rows + 1
+        first = min(self._start, room - 1)
+        starts = [(first + offset) % room for offset in range(0, room, max(1, -(-room // _MOST_SAMPLES)))]
+        return [batch.take(slice(start, start + rows)) for start in starts]
+
+
+def rows_to_check(size: int, most: int | None) -> int:
+    """How many rows the check runs at once, under a plan's `micro_batch` and `check_rows`."""
+    return min(max(size, _FEWEST_FOR_UNEQUAL_PIECES), _MOST_ROWS, most or _MOST_ROWS)
+
+
+def _methods(objective: Objective, *, tolerant: bool) -> list[Method]:
+    methods: list[Method] = [ByTerms(objective, tolerant=tolerant)]
+    if objective.task.loss is not None:
+        methods.append(TwoPasses(objective, tolerant=tolerant))
+    elif objective.task.step is not None:
+        methods.append(ByTerms(objective, tolerant=tolerant, trust_total=True))
+    return methods

@@ -1,0 +1,194 @@
+"""The second rule: any `loss(output, target)` is exact in two passes, if the model keeps rows apart."""
+
+import copy
+import dataclasses
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from truefit.core import rounding, tree
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.randomness import RandomState
+from truefit.core.state import Buffers, Snapshot, identical, modules_of
+from truefit.engine.gradients import Gradients, no_gradient_error
+from truefit.engine.objective import Objective, Outcome
+from truefit.engine.split.formula import has_no_target
+from truefit.engine.split.method import Method, Observer, Turns
+from truefit.engine.split.watch import Watch
+
+
+class TwoPasses(Method):
+    """The pieces' outputs, then the loss and its gradient on the whole, then each piece again and backwards.
+
+    The first pass runs with autograd on and drops each graph. Under `no_grad` a model may take other kernels, or
+    draw other dropout masks.
+    """
+
+    name = "two passes"
+
+    def __init__(self, objective: Objective, *, tolerant: bool = False) -> None:
+        super().__init__(objective, tolerant=tolerant)
+        # For each output: its number of dimensions, and which holds the rows (None if all rows share it).
+        self._layouts: list[tuple[int, int | None]] | None = None
+
+    def study(self, sample: Batch | None) -> None:
+        if sample is None:
+            return
+        shapes = [
+            [output.shape for output in tree.tensors(self._run(batch)[0])]
+            for batch in (sample, sample.take(slice(sample.rows - 1)))
+        ]
+        if len(shapes[0]) != len(shapes[1]):
+            raise Unsplittable("the model returns more tensors for more rows", "Return them stacked in one tensor.")
+        self._layouts = [(len(more), _row_dimension(more, fewer)) for more, fewer in zip(*shapes, strict=True)]
+
+    def for_check(self) -> Self:
+        # The user's loss sees the whole batch, so it needs no check, and may not even run on a few rows.
+        method = copy.copy(self)
+        task = dataclasses.replace(self.objective.task, loss=_projection)
+        method.objective = dataclasses.replace(self.objective, task=task)
+        return method
+
+    def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
+        device, modules = self.objective.device, modules_of(self.objective.task)
+        start = Snapshot(modules, device)
+        outcome, joined, loss = self._first_pass(batch, pieces)
+        if loss is None or not math.isfinite(loss):
+            return loss
+        if not outcome.total.requires_grad:
+            raise no_gradient_error()
+        gradients.add([outcome.total], [torch.full_like(outcome.total, scale)])
+        del outcome
+        end, buffers = RandomState.capture(device), Buffers(modules)
+
+        start.restore()
+        turns = Turns(self.objective, tolerant=self.tolerant)
+        for number, piece in enumerate(pieces):
+            with turns.of(piece):
+                outputs = tree.tensors(self._run(piece)[0])
+            pairs = [(output, whole.seed(number, output)) for output, whole in zip(outputs, joined, strict=True)]
+            pairs = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
+            gradients.add([output for output, _ in pairs], [seed for _, seed in pairs if seed is not None])
+            del outputs, pairs
+        gradients.finish()
+        end.restore()
+        buffers.restore()
+        return loss
+
+    def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
+        outcome, _, loss = self._first_pass(batch, pieces)
+        observe(outcome, None)
+        return loss
+
+    def _run(self, piece: Batch) -> tuple[Any, Watch]:
+        return self.objective.watch_model(piece, tolerant=self.tolerant)
+
+    def _first_pass(self, batch: Batch, pieces: list[Batch]) -> "tuple[Outcome, list[_Joined], float | None]":
+        objective = self.objective
+        turns, parts = Turns(objective, tolerant=self.tolerant), []
+        for piece in pieces:
+            output = watch = None
+            with turns.of(piece):
+                output, watch = self._run(piece)
+                if not self.tolerant and any(map(watch.is_reduced, tree.tensors(output))):
+                    raise Unsplittable("the model returns a sum or mean over the rows", "Compute it in the loss.")
+            output = tree.map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), output)
+            parts.append(tree.tensors(output))
+        assert watch is not None
+        if len({len(part) for part in parts}) > 1:
+            raise Unsplittable("the model returns more tensors for more rows", "Return them stacked in one tensor.")
+        columns = list(zip(*parts, strict=True))
+        layouts = self._layouts or [_assumed_layout(column) for column in columns]
+        joined = [_Joined(column, *layout, self.tolerant) for column, layout in zip(columns, layouts, strict=True)]
+        del parts, columns
+
+        # A loss may change its arguments in place, which a leaf of the graph does not allow.
+        wholes = iter(joined)
+        output = tree.map_tensors(lambda _: next(wholes).tensor.clone(), output)
+        target = Batch(objective.pair(batch.data)[1]).on(objective.device)
+        with objective.computing(), watch.active():
+            total = objective.loss_of(output, target)
+        if not self.tolerant and watch.depends_on_batch(total):
+            raise Unsplittable(
+                "the loss reads a tensor that the model stored during its forward pass",
+                "Return that tensor from the model, so that the loss gets it for every row.",
+            )
+        outcome, loss = Outcome(total, None, output, (None, target)), total.item()
+        if math.isnan(loss) and self._has_no_target(output, target, batch.rows):
+            return outcome, joined, None
+        return outcome, joined, loss
+
+    def _has_no_target(self, output: Any, target: Any, rows: int) -> bool:
+        watch = Watch((output, target), rows, self.objective.task.model, tolerant=True)
+        with self.objective.computing(), watch.active():
+            total = self.objective.loss_of(output, target)
+        return has_no_target(watch.formula(total))
+
+
+class _Joined:
+    """One output of the model for the whole batch, as a leaf of the loss's graph."""
+
+    def __init__(self, parts: tuple[Tensor, ...], ndim: int, dim: int | None, tolerant: bool) -> None:
+        self._dim, self._last = dim, len(parts) - 1
+        if dim is None:
+            if not tolerant and not all(identical(part, parts[0]) for part in parts):
+                raise Unsplittable("an output of the model has no rows, and changes from piece to piece")
+            self.tensor = parts[-1].detach()
+        else:
+            # `squeeze()` drops the rows' dimension from a piece of one row.
+            shaped = [part.detach().unsqueeze(dim) if part.ndim < ndim else part.detach() for part in parts]
+            if len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in shaped}) > 1:
+                raise Unsplittable("the outputs of the pieces differ in more than their number of rows")
+            self._lengths = [part.shape[dim] for part in shaped]
+            self.tensor = torch.cat(shaped, dim)
+        self.tensor.requires_grad_(any(part.requires_grad for part in parts))
+
+    def seed(self, number: int, output: Tensor) -> Tensor | None:
+        """The gradient that a piece goes backwards from, once its output is seen to be as in the first pass."""
+        if self.tensor.grad is None:
+            return None
+        if self._dim is None:
+            return self.tensor.grad if number == self._last else None
+        first, seed = (
+            tensor.split(self._lengths, self._dim)[number] for tensor in (self.tensor.detach(), self.tensor.grad)
+        )
+        allowed = rounding.tolerance(rounding.coarsest_epsilon([output.dtype], output.device))
+        again = output.detach().reshape(first.shape) if output.numel() == first.numel() else None
+        if again is None or not (identical(again, first) or _close(again, first, allowed)):
+            raise Unsplittable(
+                "the model gave another output for the same rows in the second pass",
+                "Draw random numbers from torch's, NumPy's or Python's global generator, and keep state in buffers.",
+            )
+        return seed.reshape(output.shape)
+
+
+def _close(a: Tensor, b: Tensor, allowed: float) -> bool:
+    finite = b.isfinite()
+    return rounding.norm((a - b)[finite]) <= allowed * rounding.norm(b[finite])
+
+
+def _row_dimension(more: torch.Size, fewer: torch.Size) -> int | None:
+    if len(fewer) < len(more):  # squeezed
+        return next((dim for dim, (a, b) in enumerate(zip(more, fewer, strict=False)) if a != b), len(fewer))
+    differing = [dim for dim, (a, b) in enumerate(zip(more, fewer, strict=False)) if a != b]
+    if len(differing) > 1:
+        raise Unsplittable("an output of the model pairs each row with every other", "Compare the rows in the loss.")
+    return differing[0] if differing else None
+
+
+def _assumed_layout(parts: tuple[Tensor, ...]) -> tuple[int, int | None]:
+    ndim = max(part.ndim for part in parts)
+    shared = ndim == 0 and all(identical(part, parts[0]) for part in parts)
+    return (0, None) if shared else (max(ndim, 1), 0)
+
+
+def _projection(output: Any, target: Any) -> Tensor:
+    """A loss to which every element of the output matters, each in its own way."""
+    terms = []
+    for tensor in tree.tensors(output):
+        if tensor.is_floating_point():
+            pattern = torch.arange(tensor.numel(), device=tensor.device).remainder(1009).mul(2.4).cos()
+            terms.append((tensor.nan_to_num(posinf=0, neginf=0).flatten() * pattern.to(tensor.dtype)).sum())
+    return sum(terms, torch.zeros(()))

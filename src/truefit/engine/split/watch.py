@@ -1,0 +1,281 @@
+"""Watching one piece go through the user's code, without changing what is computed."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from truefit.core import torch_private, tree
+from truefit.core.batch import Unsplittable
+from truefit.engine.split import rows as rules
+from truefit.engine.split.formula import SLOT, Call, Formula, Given, Node, Reduction
+from truefit.engine.split.rows import Layout, Rows
+
+_ESCAPES = frozenset(("item", "tolist", "numpy", "array", "__bool__", "__int__", "__float__", "__index__"))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+
+
+class _Scalar:
+    """The mark of a tensor that holds a node of the formula, for as long as nothing changes it unseen."""
+
+    def __init__(self, node: Node, tensor: Tensor) -> None:
+        self.node, self._version, self._origin = node, torch_private.version(tensor), tensor.grad_fn
+
+    def describes(self, tensor: Tensor) -> bool:
+        return self._version == torch_private.version(tensor) and self._origin is tensor.grad_fn
+
+
+class Watch(TorchFunctionMode):
+    """Marks each tensor that depends on the batch as rows, or as a node of the loss's formula.
+
+    Attributes:
+        strict: whether a function that is not known to keep rows apart counts as mixing them.
+    """
+
+    def __init__(self, data: Any, rows: int, model: nn.Module, *, tolerant: bool) -> None:
+        super().__init__()
+        self.strict = False
+        self._rows, self._model, self._tolerant = rows, model, tolerant
+        self._marks: dict[int, tuple[weakref.ref[Tensor], Rows | _Scalar]] = {}
+        self._branches: list[tuple[Node, bool]] = []
+        self._counts: set[float] = set()
+        self._escape: str | None = None
+        for leaf in tree.leaves(data):
+            if isinstance(leaf, Tensor):
+                if leaf.ndim and len(leaf) == rows:
+                    self._mark(leaf, Rows(Layout.FIRST))
+                elif leaf.ndim and len(leaf) > 1:
+                    self._mark(leaf, Rows(Layout.UNKNOWN))
+            elif hasattr(leaf, "to_dict"):
+                for tensor in tree.tensors(leaf.to_dict()):
+                    self._mark(tensor, Rows(Layout.UNKNOWN))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # A compiled model would hide its operations.
+        with torch.compiler.set_stance("force_eager") if torch_private.compiler_loaded() else nullcontext(), self:
+            yield
+
+    def depends_on_batch(self, tensor: Tensor) -> bool:
+        return self._read(tensor) is not None
+
+    def mixing(self, value: Any) -> str | None:
+        """Why a model's output is not one result for each row, if it is not."""
+        for tensor in tree.tensors(value):
+            if isinstance(mark := self._read(tensor), Rows) and mark.mixed:
+                return mark.mixed
+        return None
+
+    def forgive(self, value: Any) -> None:
+        for tensor in tree.tensors(value):
+            if isinstance(mark := self._read(tensor), Rows):
+                self._mark(tensor, Rows(mark.layout, picked=mark.picked))
+
+    def is_reduced(self, tensor: Tensor) -> bool:
+        return isinstance(self._read(tensor), _Scalar)
+
+    def formula(self, total: Tensor, count: Any = None, *, trust_total: bool = False) -> Formula:
+        """The formula of `total`, or of `total / count`. With `trust_total`, the total is one sum as it stands."""
+        mark = self._read(total)
+        node: Node
+        if count is not None and (trust_total or not isinstance(mark, _Scalar)):
+            node = Reduction(total, None, None, self._mixing_under(mark))
+        elif isinstance(mark, _Scalar):
+            node = mark.node
+        else:
+            cause = self._mixing_under(mark) or "the loss is no sum or mean over the rows"
+            node = Reduction(total, self._rows, None, cause)
+        divisor = None
+        if count is not None:
+            mark = self._read(count) if isinstance(count, Tensor) else None
+            divisor = mark.node if isinstance(mark, _Scalar) else Given(count, declared=True)
+            node = Call(torch.div, ((SLOT, SLOT), {}), [node, divisor], in_place=False)
+        formula = Formula(node, divisor, self._branches, self._counts, self._rows)
+        formula.mixed = formula.mixed or self._escape
+        return formula
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
+        name, in_place = rules.plain_name(function)
+        read = args[:1] if name in rules.READS_ONE else () if name in rules.READS_NONE else (*args, *kwargs.values())
+        marked = [(tensor, mark) for tensor in _tensors(read) if (mark := self._read(tensor)) is not None]
+        if not marked:
+            return function(*args, **kwargs)
+        if name in _ESCAPES or getattr(function, "__name__", "") in _ESCAPES:
+            return self._escaped(marked[0][1], function(*args, **kwargs))
+        if all(isinstance(mark, _Scalar) for _, mark in marked):
+            return self._extend_formula(function, name, args, kwargs, in_place)
+        if name == "batch_norm":
+            self._refuse_batch_statistics(args, kwargs)
+        result = function(*args, **kwargs)
+        outputs = [args[0]] if in_place and args else _tensors((result,))
+        if outputs:
+            self._follow_rows(function, name, args, kwargs, marked, outputs)
+            if in_place and (base := torch_private.view_base(outputs[0])) is not None:
+                earlier = self._read(base)
+                layout = earlier.layout if isinstance(earlier, Rows) else Layout.UNKNOWN
+                self._mark(base, Rows(layout, self.mixing([base, outputs[0]])))
+        return result
+
+    def _follow_rows(
+        self,
+        function: Any,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        marked: list[tuple[Tensor, Rows | _Scalar]],
+        outputs: list[Tensor],
+    ) -> None:
+        sources = [(tensor, mark) for tensor, mark in marked if isinstance(mark, Rows)]
+        mixed = next((mark.mixed for _, mark in sources if mark.mixed), None)
+        # The gradient of a sum over rows belongs to the rows again, as in a gradient penalty.
+        if len(sources) < len(marked) and function is not torch.autograd.grad:
+            mixed = mixed or f"a sum over the batch goes back into its rows, in {_here(name)}"
+        (tensor, rows), result = sources[0], outputs[0]
+        single = all(mark.layout is Layout.SINGLE for _, mark in sources)
+        dims = rules.acts_on(name, args, kwargs, tensor.ndim)
+        crosses = dims is not None and rules.crosses_rows(dims, tensor, rows)
+        loss = rules.loss_arguments(function, args, kwargs)
+        picked = any(mark.picked for _, mark in sources) or rules.picks(name, sources)
+
+        count: float | None = None
+        reduces = (crosses and name in rules.SUMS) or (name in ("dot", "vdot") and not single)
+        if reduces and name == "mean":
+            count = tensor.numel() // max(result.numel(), 1)
+        elif reduces and name == "nanmean":
+            count, reduces = float((~tensor.isnan()).sum()), result.numel() == 1
+        elif loss is not None and loss["reduction"] != "none" and not single:
+            count = None if loss["reduction"] == "sum" else rules.denominator(function, loss)
+            reduces = count is not None or loss["reduction"] == "sum"
+        if reduces and not result.is_complex():
+            size = None if picked else tensor.numel()
+            self._mark(result, _Scalar(Reduction(result.clone(), count, size, mixed), result))
+            return
+
+        layout, known = rules.follow(name, args, kwargs, sources, result)
+        if loss is not None and loss["reduction"] == "none":
+            known = all(mark.layout is Layout.FIRST for _, mark in sources)
+        if not mixed and crosses and rules.is_statistic(name, tensor):
+            mixed = f"{_here(name)} works across the rows of the batch"
+        elif not mixed and self.strict and not known:
+            mixed = f"{_here(name)} may mix rows"
+        for position, output in enumerate(outputs):
+            # A recurrent layer's further results, its states, do not have the rows first.
+            self._mark(output, Rows(layout if position == 0 or dims is not None else Layout.UNKNOWN, mixed, picked))
+
+    def _extend_formula(
+        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+    ) -> Any:
+        operands: list[Node] = []
+
+        def slot(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                mark = self._read(leaf)
+                if not isinstance(mark, Rows):
+                    keep = leaf.clone() if in_place and leaf is args[0] else leaf
+                    operands.append(mark.node if mark else Given(keep))
+                    return SLOT
+                return torch.empty(0, dtype=leaf.dtype, device=leaf.device)  # `loss.type_as(rows)` reads no more
+            if isinstance(leaf, Real) and not isinstance(leaf, bool):
+                operands.append(Given(leaf))
+                return SLOT
+            return leaf
+
+        template = tree.map_leaves(slot, (args, kwargs))
+        result = function(*args, **kwargs)
+        output = args[0] if in_place else result
+        if isinstance(output, Tensor):
+            if name == "detach" or output.requires_grad or not _had_gradient(args):
+                self._mark(output, _Scalar(Call(function, template, operands, in_place), output))
+            else:  # under no_grad, or a comparison
+                call = Call(function, template, operands, in_place)
+                self._mark(output, _Scalar(Call(Tensor.detach, ((SLOT,), {}), [call], in_place=False), output))
+        elif isinstance(output, tuple | list) and _tensors((output,)):
+            call = Call(function, template, operands, in_place)
+            for position, part in enumerate(output):
+                if isinstance(part, Tensor):
+                    self._mark(part, _Scalar(Call(_item, ((SLOT, position), {}), [call], in_place=False), part))
+        return result
+
+    def _escaped(self, mark: Rows | _Scalar, value: Any) -> Any:
+        """Notes a value that left torch. What Python does with it cannot be watched."""
+        if self.strict:
+            self._escape = f"the loss reads a tensor into Python, at {_place()}"
+        if isinstance(mark, _Scalar):
+            if isinstance(value, bool):
+                self._branches.append((mark.node, value))
+            elif isinstance(value, Real) and _is_plain_sum(mark.node):
+                self._counts.add(float(value))
+        return value
+
+    def _refuse_batch_statistics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._tolerant or not kwargs.get("training", len(args) > 5 and args[5]):
+            return
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+            frame = frame.f_back
+        module = frame.f_locals["self"] if frame else None
+        name = next((name for name, candidate in self._model.named_modules() if candidate is module), "")
+        raise Unsplittable(
+            f"BatchNorm{f' in {name!r} ({type(module).__name__})' if name else ''} takes its statistics from all rows",
+            "Put it in eval mode to freeze its statistics, or replace it with GroupNorm or LayerNorm.",
+        )
+
+    def _mixing_under(self, mark: Rows | _Scalar | None) -> str | None:
+        if isinstance(mark, _Scalar):
+            return Formula(mark.node, None, (), set(), self._rows).mixed
+        return mark.mixed if mark else None
+
+    def _mark(self, tensor: Tensor, mark: Rows | _Scalar) -> None:
+        self._marks[id(tensor)] = (weakref.ref(tensor), mark)
+
+    def _read(self, tensor: Tensor) -> Rows | _Scalar | None:
+        entry = self._marks.get(id(tensor))
+        if entry is None or entry[0]() is not tensor:
+            return None
+        if isinstance(entry[1], _Scalar) and not entry[1].describes(tensor):
+            return Rows(Layout.UNKNOWN, "a sum over the batch goes through a custom autograd.Function or a view")
+        return entry[1]
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += _tensors(value)
+    return found
+
+
+def _had_gradient(args: tuple[Any, ...]) -> bool:
+    return any(tensor.requires_grad for tensor in _tensors(args))
+
+
+def _item(values: Any, position: int) -> Any:
+    return values[position]
+
+
+def _is_plain_sum(node: Node) -> bool:
+    while isinstance(node, Call) and rules.plain_name(node.function)[0] in ("detach", "cpu", "float", "double", "long"):
+        node = node.operands[0]
+    return isinstance(node, Reduction) and node.count is None and not node.mixed
+
+
+def _place() -> str:
+    """The line of the user's code that is running."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def _here(name: str) -> str:
+    return f"`{name}` at {_place()}"

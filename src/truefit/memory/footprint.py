@@ -1,0 +1,44 @@
+"""What takes the memory at the peak of a run."""
+
+from dataclasses import asdict, dataclass
+
+from truefit.core.arguments import format_bytes
+
+_LABELS = {
+    "runtime": "Python, torch and what else the process holds",
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "activations": "activations and temporaries",
+    "data": "batches and loader workers",
+    "allocator": "freed, but kept by the allocator",
+}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes at the peak. `margin` is not expected to be used, but a budget must leave room for it."""
+
+    runtime: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    data: int
+    allocator: int
+    margin: int
+
+    @property
+    def total(self) -> int:
+        return sum(getattr(self, name) for name in _LABELS)
+
+    @property
+    def bound(self) -> int:
+        return self.total + self.margin
+
+    def to_dict(self) -> dict[str, int]:
+        return {**asdict(self), "total": self.total}
+
+    def __str__(self) -> str:
+        rows = [(getattr(self, name), label) for name, label in _LABELS.items() if getattr(self, name)]
+        return "\n".join(f"  {format_bytes(size):>9}  {label}" for size, label in [*rows, (self.total, "in all")])

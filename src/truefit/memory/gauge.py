@@ -1,0 +1,124 @@
+"""How much memory is in use, how much there is, and the most that was used."""
+
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+_SAMPLE_SECONDS = 0.01
+_WORKER_SAMPLE_SECONDS = 1.0  # reading a process's share of common pages walks its page tables
+# For cgroup v2 and v1: the folder, the limit, the usage, and the entry of memory.stat that the kernel can reclaim.
+_CGROUPS = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def used(device: torch.device) -> int:
+    """What a budget bounds: this process's resident memory on a CPU, reserved memory on an accelerator."""
+    if device.type == "cpu":
+        return psutil.Process().memory_info().rss
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return torch.accelerator.memory_reserved(device)
+
+
+def capacity(device: torch.device) -> int:
+    """The most that `used` can become: what is in use, and what is free."""
+    if device.type == "cpu":
+        return used(device) + min([psutil.virtual_memory().available, *container_room()])
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return used(device) + torch.accelerator.get_memory_info(device)[0]
+
+
+def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """What is left under each limit on this process's control group and on those above it."""
+    try:
+        groups = dict(line.split(":", 2)[1:] for line in membership.read_text().splitlines())
+    except (OSError, ValueError):
+        return []
+    rooms = []
+    for controller, limit, usage, reclaimable in _CGROUPS:
+        group = Path(groups.get(controller, "/").lstrip("/"))
+        for folder in (root / controller / part for part in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # no such group here, or a limit of "max"
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                taken = int((folder / usage).read_text()) - int(stat.get(reclaimable, 0))
+                rooms.append(max(int((folder / limit).read_text()) - taken, 0))
+    return rooms
+
+
+class PeakMeter:
+    """The most memory in use while it is entered, with the child processes that start meanwhile.
+
+    The system's own high-water mark is exact, but it is the user's too, so it is never reset. It counts once it has
+    risen. Below that, a thread takes samples.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._process = psutil.Process()
+        self._strangers = set(self._process.children())
+        self._mark = self._high_water()
+        self._peak = self._recent = self._workers = 0
+        self._workers_due = 0.0
+        self._lock, self._finished = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="truefit-memory", daemon=True)
+        self.count_workers = False
+
+    def __enter__(self) -> Self:
+        self._sample()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+        self._thread.join()
+        self._sample()
+
+    @property
+    def peak(self) -> int:
+        return self._peak
+
+    def take_recent(self) -> int:
+        """The peak since the last call."""
+        with self._lock:
+            recent, self._recent = self._recent, 0
+        return recent
+
+    def _watch(self) -> None:
+        while not self._finished.wait(_SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> None:
+        now, mark = used(self._device), self._high_water()
+        if mark > self._mark:
+            now, self._mark = max(now, mark), mark
+        if self.count_workers and self._device.type == "cpu" and time.monotonic() >= self._workers_due:
+            self._workers = sum(map(_share, set(self._process.children()) - self._strangers))
+            self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
+        with self._lock:
+            self._recent = max(self._recent, now + self._workers)
+            self._peak = max(self._peak, self._recent)
+
+    def _high_water(self) -> int:
+        if self._device.type not in ("cpu", "mps"):
+            return torch.accelerator.max_memory_reserved(self._device)
+        if self._device.type == "cpu":
+            with suppress(OSError, IndexError):
+                return 1024 * int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0])
+        return 0
+
+
+def _share(worker: psutil.Process) -> int:
+    """A forked worker's resident memory is mostly its parent's pages again."""
+    try:
+        memory = worker.memory_full_info()
+    except psutil.Error:
+        return 0
+    return getattr(memory, "pss", memory.uss)

@@ -1,0 +1,153 @@
+"""Recording every tensor that a pass allocates and frees."""
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truefit.core import tree
+from truefit.core.torch_private import TorchDispatchMode, in_backward, operator_name, storages
+from truefit.memory.trace import Trace
+
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the left matrix is among the arguments
+
+
+class OverLimit(BaseException):
+    """Ends a pass that has outgrown its room. It is no Exception, so that the user's code does not catch it."""
+
+
+class Ledger(TorchDispatchMode):
+    """Writes the Trace of what runs inside it, on real or fake tensors. It raises OverLimit beyond `limit` bytes."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        super().__init__()
+        self._limit, self._live = limit, 0
+        self._born: list[int] = []
+        self._freed: list[int | None] = []
+        self._sizes: list[int] = []
+        self._open: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._flops: list[float] = []
+        self._traffic: list[float] = []
+        self._gradients: dict[Tensor, tuple[int, int]] = {}
+        self._output, self._loss_span = 0, (0, 0)
+
+    @contextmanager
+    def following(self, model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """Records a pass through the model. Each gradient is noted and dropped, so that they never exist together."""
+        with ExitStack() as hooks:
+            for parameter in parameters:
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._drop_gradient))
+            if not isinstance(model, torch.jit.ScriptModule):
+                hooks.enter_context(model.register_forward_hook(self._note_output))
+            with self:
+                yield
+
+    def trace(self) -> Trace:
+        end = len(self._flops)
+        complete = np.zeros(end + 1)
+        for position, size in self._gradients.values():
+            complete[position:] += size
+        return Trace(
+            born=np.array(self._born, dtype=np.int64),
+            freed=np.array([end + 1 if freed is None else freed for freed in self._freed], dtype=np.int64),
+            size=np.array(self._sizes, dtype=np.float64),
+            flops=np.array(self._flops, dtype=np.float64),
+            traffic=np.array(self._traffic, dtype=np.float64),
+            gradients=complete,
+            output=np.array([self._output], dtype=np.float64),
+            loss_span=self._loss_span,
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name, inputs, outputs = operator_name(op), tree.tensors((args, kwargs)), tree.tensors(result)
+        if not outputs:
+            return result
+        known = {id(storage) for tensor in inputs for storage in storages(tensor)}
+        # Autograd adds two gradients in place, except under a dispatch mode such as this one.
+        in_place = name == "add" and in_backward() and not torch.is_grad_enabled()
+        position = len(self._flops)
+        for storage in (storage for tensor in outputs for storage in storages(tensor)):
+            if id(storage) in self._open:
+                self._resize(self._open[id(storage)][0], storage.nbytes())
+            elif id(storage) not in known:
+                self._allocate(storage, position + in_place)
+        if scratch := _scratch(name, inputs, outputs):
+            self._born.append(position)
+            self._freed.append(position + 1)
+            self._sizes.append(scratch)
+        self._flops.append(_flops(name, args, outputs))
+        self._traffic.append(0 if getattr(op, "is_view", False) else _traffic(inputs, outputs))
+        if self._live + scratch > self._limit:
+            raise OverLimit
+        return result
+
+    def _allocate(self, storage: Any, position: int) -> None:
+        number, key = len(self._sizes), id(storage)
+
+        def free(_: Any) -> None:
+            self._freed[number] = len(self._flops)
+            self._live -= self._sizes[number]
+            del self._open[key]
+
+        self._born.append(position)
+        self._freed.append(None)
+        self._sizes.append(0)
+        self._open[key] = (number, weakref.ref(storage, free))
+        self._resize(number, storage.nbytes())
+
+    def _resize(self, number: int, size: int) -> None:
+        if size > self._sizes[number]:
+            self._live += size - self._sizes[number]
+            self._sizes[number] = size
+
+    def _drop_gradient(self, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            size = sum(storage.nbytes() for storage in storages(parameter.grad))
+            self._gradients[parameter] = (len(self._flops), size if parameter.grad.is_sparse else parameter.nbytes)
+            parameter.grad = None
+
+    def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        outputs = [t for t in tree.tensors(getattr(output, "logits", output)) if t.layout == torch.strided]
+        self._output, start = sum(map(_bytes, outputs)), len(self._flops)
+        self._loss_span = (start, start)
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: setattr(self, "_loss_span", (start, len(self._flops))))
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else 0
+
+
+def _traffic(inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    return sum(map(_bytes, (*inputs, *outputs)))
+
+
+def _scratch(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
+    if outputs[0].device.type != "cpu":
+        return 0
+    if name == "convolution":
+        return max(_bytes(inputs[0]), _bytes(outputs[0])) + _bytes(inputs[1])
+    if name == "convolution_backward":
+        return _bytes(inputs[0]) + _bytes(inputs[1]) + _bytes(inputs[2])
+    return 0
+
+
+def _flops(name: str, args: Any, outputs: list[Tensor]) -> float:
+    if name in _PRODUCTS:
+        return 2.0 * outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
+    if name == "convolution":
+        return 2.0 * outputs[0].numel() * math.prod(args[1].shape[1:])
+    if name == "convolution_backward":
+        return 4.0 * args[0].numel() * math.prod(args[2].shape[1:])
+    if "scaled_dot_product" in name:
+        return (10.0 if "backward" in name else 4.0) * args[0].numel() * args[2].shape[-2]
+    return 0.0

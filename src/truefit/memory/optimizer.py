@@ -1,0 +1,68 @@
+"""What an optimizer will take. Its state appears only in the first update, so a small twin is stepped instead."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truefit.core import tree
+from truefit.memory.ledger import Ledger
+
+_STAND_INS = 8
+_SIDE = 64
+_LIKE_ADAM = (2.0, 2.0, False)
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    state: int
+    temporary: int  # during a step
+
+
+def optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
+    state = temporary = 0.0
+    ratios: dict[str, tuple[float, float, bool]] = {}
+    for group in optimizer.param_groups:
+        if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
+            sizes = [parameter.nbytes for parameter in trained]
+            key = repr({name: value for name, value in group.items() if name not in ("params", "lr", "param_names")})
+            if key not in ratios:
+                ratios[key] = _ratios(type(optimizer), group, trained[0])
+            kept, passing, all_at_once = ratios[key]
+            state += kept * sum(sizes)
+            temporary = max(temporary, passing * (sum(sizes) if all_at_once else max(sizes)))
+    return OptimizerMemory(round(state), round(temporary))
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    """What it holds now."""
+    return _bytes(tree.tensors(list(optimizer.state.values())))
+
+
+def _ratios(kind: type[Optimizer], group: dict[str, Any], like: Tensor) -> tuple[float, float, bool]:
+    """State and temporaries in units of the parameters, and whether the temporaries of all exist at once."""
+    # The user's own class may count its steps, or wrap a real optimizer. Only a library's is stepped.
+    known = next(base for base in kind.__mro__ if base.__module__.startswith(("torch.", "truefit.", "transformers.")))
+    stand_ins = [like.new_ones(_SIDE, _SIDE).requires_grad_() for _ in range(_STAND_INS)]
+    for stand_in in stand_ins:
+        stand_in.grad = torch.ones_like(stand_in)
+    accepted = inspect.signature(known).parameters
+    try:
+        twin = known(stand_ins, **{name: group[name] for name in group if name in accepted and name != "params"})
+        twin.step()
+        with Ledger() as ledger:
+            twin.step()
+    except Exception:
+        return _LIKE_ADAM
+    passing = ledger.trace().peak() / stand_ins[0].nbytes
+    all_at_once = passing >= _STAND_INS
+    kept = _bytes(t for t in tree.tensors(list(twin.state.values())) if t.numel() > 1) / _bytes(stand_ins)
+    return kept, passing / _STAND_INS if all_at_once else passing, all_at_once
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided)

@@ -1,0 +1,1 @@
+"""The plain PyTorch Reference, and the comparison of the Engine with it."""

@@ -1,0 +1,1 @@
+"""The loop around the Engine: epochs, validation, callbacks and progress."""
