@@ -177,12 +177,12 @@ def untouched(task: Task, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def weights_guarded(model: nn.Module) -> Iterator[None]:
-    """Undoes what a forward pass writes to weights, as `Embedding(max_norm=...)` does, copying only those."""
+def weights_guarded(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
+    """Undoes what a forward pass writes to weights, as `Embedding(max_norm=...)` does. It yields those written to."""
     guard = _CopyOnWrite(model)
     try:
         with guard:
-            yield
+            yield guard.copies
     finally:
         for parameter, value in guard.copies.items():
             parameter.data.copy_(value)

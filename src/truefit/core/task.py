@@ -87,6 +87,12 @@ class Task:
         return f"Task({type(self.model).__name__} on {type(self.train_data).__name__})"
 
 
+def as_task(task: Any) -> Task:
+    if not isinstance(task, Task):
+        raise ConfigError(f"Expected a truefit.Task, not {type(task).__name__}. Build one: Task(model, data, loss=...).")
+    return task
+
+
 def is_map_style(data: Any) -> bool:
     return not isinstance(data, IterableDataset) and hasattr(data, "__getitem__") and hasattr(data, "__len__")
 

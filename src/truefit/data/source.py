@@ -30,6 +30,7 @@ class Source:
     """The training or validation data of a Task."""
 
     def __init__(self, task: Task, *, validation: bool = False) -> None:
+        self.validation = validation
         self.name = "val_data" if validation else "train_data"
         data = task.val_data if validation else task.train_data
         loader = data if isinstance(data, DataLoader) else None

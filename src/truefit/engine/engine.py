@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.core.batch import Batch
@@ -31,10 +32,17 @@ class Engine:
         steps: the updates made so far.
     """
 
-    def __init__(self, task: Task, plan: Plan, device: torch.device, total_steps: Callable[[], int] | None) -> None:
-        """With no `total_steps` there is no scheduler, which suits a probe."""
+    def __init__(
+        self,
+        task: Task,
+        plan: Plan,
+        device: torch.device,
+        total_steps: Callable[[], int] | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
         self.task, self.device = task, device
-        self.optimizer = build_optimizer(task)
+        self.optimizer = optimizer or build_optimizer(task)
         self.scheduler = build_scheduler(task, self.optimizer, total_steps) if total_steps else None
         if isinstance(self.scheduler, ReduceLROnPlateau) and task.val_data is None:
             raise ConfigError("ReduceLROnPlateau follows the validation loss. Give the Task val_data.")
@@ -54,6 +62,10 @@ class Engine:
         self._evaluator = Evaluator(self.task, plan, self.device)
         self.splitter = Splitter(self._objective, plan)
         self._first_step = self.steps + 1
+
+    def twin(self, plan: Plan) -> "Engine":
+        """An Engine for probes, whose trials leave this one's checks and scale as they are."""
+        return Engine(self.task, plan, self.device, optimizer=self.optimizer)
 
     def update(self, batch: Batch) -> float | None:
         """One update. Returns its loss, or None if the batch has no target and nothing was done."""

@@ -27,13 +27,17 @@ def used(device: torch.device) -> int:
     return torch.accelerator.memory_reserved(device)
 
 
-def capacity(device: torch.device) -> int:
-    """The most that `used` can become: what is in use, and what is free."""
+def free(device: torch.device) -> int:
     if device.type == "cpu":
-        return used(device) + min([psutil.virtual_memory().available, *container_room()])
+        return min([psutil.virtual_memory().available, *container_room()])
     if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    return used(device) + torch.accelerator.get_memory_info(device)[0]
+        return torch.mps.recommended_max_memory() - used(device)
+    return torch.accelerator.get_memory_info(device)[0]
+
+
+def capacity(device: torch.device) -> int:
+    """The most that `used` can become."""
+    return used(device) + free(device)
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

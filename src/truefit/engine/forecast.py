@@ -1,0 +1,209 @@
+"""The memory that a Plan will take, from the traces of a few rows."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from truefit.core.batch import Batch
+from truefit.core.plan import Plan
+from truefit.core.state import modules_of
+from truefit.core.torch_private import storages
+from truefit.engine.demand import Demand
+from truefit.engine.engine import Engine
+from truefit.engine.probes import Prober, Traces
+from truefit.engine.split.splitter import rows_to_check
+from truefit.memory import gauge, heap
+from truefit.memory.footprint import Footprint
+from truefit.memory.optimizer import optimizer_memory, state_bytes
+from truefit.memory.trace import Trace
+
+# What an allocator keeps of the blocks that it recycles, as a share of their peak: as a rule, and at worst.
+_SLACK, _WORST_SLACK = 0.3, 0.8
+_GPU_SLACK, _WORST_GPU_SLACK = 0.1, 0.25
+_MARGIN_SHARE, _MARGIN = 0.02, 12_000_000
+_WORKER = 40_000_000  # a forked loader's own pages
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """One moment that may be the peak. `recycled` bytes are in blocks that the allocator keeps when they are freed."""
+
+    gradients: float
+    activations: float
+    recycled: float
+
+    @property
+    def size(self) -> float:
+        return self.gradients + self.activations
+
+
+class Forecast:
+    """Footprints of plans on the Demands that it has been shown. Call it inside `untouched`.
+
+    Attributes:
+        two_passes: whether a split batch has all its outputs in memory at once.
+        workers: the loader processes, and `prefetched` the batches that they keep ready.
+    """
+
+    def __init__(self, engine: Engine, budget: int) -> None:
+        self.budget, self.demands = budget, list[Demand]()
+        self.two_passes = False
+        self.workers = self.prefetched = 0
+        self._engine, self._device = engine, engine.device
+        self._prober = Prober(engine, self._room)
+        self._traces: dict[tuple[Demand, str], Traces] = {}
+        self._optimizer = optimizer_memory(engine.optimizer)
+        self._weights = _resident_weights(modules_of(engine.task))
+        self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
+        self._runtime: int | None = None
+        self._also_held = 0
+
+    def add(self, demand: Demand) -> None:
+        self.demands = [*(d for d in self.demands if not demand.covers(d, validation=d.validation)), demand]
+
+    def covers(self, batch: Batch | Demand, *, validation: bool) -> bool:
+        return any(known.covers(batch, validation=validation) for known in self.demands)
+
+    def has_room_for(self, demand: Demand, plan: Plan) -> bool:
+        """Whether a larger Demand fits without being probed: it would if memory grew with the square of its size."""
+        growths = [known.growth_to(demand) for known in self.demands if known.validation <= demand.validation]
+        if not growths or (footprint := self.footprint(plan)) is None:
+            return False
+        fixed = footprint.runtime + footprint.weights + footprint.optimizer
+        return fixed + (footprint.bound - fixed) * min(growths) ** 2 <= self.budget
+
+    def take_stock(self, also_held: int = 0) -> None:
+        """The runtime's share is measured anew. `also_held` is the bytes of batches that the caller has in hand."""
+        self._runtime, self._also_held = None, also_held
+
+    def trace(self, demand: Demand, plan: Plan, rows: int) -> Trace | None:
+        """The pass of so many rows, or None if it does not fit and its size cannot be told."""
+        probed = Plan(recompute=False if demand.validation else plan.recompute, precision=plan.precision)
+        if (key := (demand, repr(probed))) not in self._traces:
+            self._traces[key] = self._prober.trace(demand, probed, expected=self._expected(demand, key[1]))
+            self._runtime = None  # a first pass loads kernels and their buffers
+        return self._traces[key].of(rows)
+
+    def footprint(self, plan: Plan, *, rows: int | None = None) -> Footprint | None:
+        """The peak under a plan, or None if it is too large to be told. `rows` cuts the batches down to so many."""
+        phases: list[_Phase] = []
+        for demand in self.demands:
+            if (found := self._phases(demand, plan, min(demand.rows, rows or demand.rows))) is None:
+                return None
+            phases += found
+        batch = max(demand.nbytes for demand in self.demands)
+        gradients = max(phase.gradients for phase in phases)
+        phases += [_Phase(gradients, self._optimizer.temporary, 0), _Phase(0, batch, 0)]  # the step; collating
+        peak = max(phases, key=lambda phase: phase.size)
+        recycled = max(phase.recycled for phase in phases)
+        slack, worst = (_SLACK, _WORST_SLACK) if self._device.type == "cpu" else (_GPU_SLACK, _WORST_GPU_SLACK)
+        footprint = Footprint(
+            runtime=self._runtime_share(),
+            weights=self._weights,
+            gradients=round(peak.gradients),
+            optimizer=max(self._optimizer.state, state_bytes(self._engine.optimizer)),
+            activations=round(peak.activations),
+            data=self._data(batch),
+            allocator=round(slack * recycled),
+            margin=0,
+        )
+        return replace(footprint, margin=round(_MARGIN + _MARGIN_SHARE * footprint.total + (worst - slack) * recycled))
+
+    def footprint_beyond_budget(self, plan: Plan) -> Footprint | None:
+        """For a plan that does not fit. If nothing of it could be traced, one row runs in what the machine has."""
+        if (footprint := self.footprint(plan)) is None:
+            self._traces = {key: traces for key, traces in self._traces.items() if traces.by_rows}
+            self._prober = Prober(self._engine, self._room, least_room=gauge.free(self._device) / 2)
+            footprint = self.footprint(plan)
+        return footprint
+
+    def fits(self, plan: Plan, *, rows: int | None = None) -> bool:
+        footprint = self.footprint(plan, rows=rows)
+        return footprint is not None and footprint.bound <= self.budget
+
+    def _phases(self, demand: Demand, plan: Plan, rows: int) -> list[_Phase] | None:
+        size = plan.micro_batch or rows
+        if size >= rows or demand.uncuttable:
+            passes = [(rows, False)]
+        else:
+            checked = min(rows, rows_to_check(size, plan.check_rows))
+            passes = [(max(size, checked - ((checked - 1) // 2 or 1)), True), (checked, False)]
+        phases = []
+        for count, split in passes:
+            if (trace := self.trace(demand, plan, count)) is None:
+                return None
+            live, gradients = trace.live(), trace.gradients
+            if split:
+                gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
+            if split and self.two_passes and (whole := self.trace(demand, plan, rows)) is not None:
+                start, end = whole.loss_span
+                loss = whole.live()[start : end + 1] if end > start else whole.live()[start:]
+                phases.append(_Phase(0, 2 * whole.output[0] + loss.max() - loss[0], 0))
+                live = live + 3 * whole.output[0]
+            at = int((live + gradients).argmax())
+            phases += [_Phase(gradients[at], live[at], self._recycled(trace, plan)), _Phase(gradients[-1], 0, 0)]
+        return phases
+
+    def _recycled(self, trace: Trace, plan: Plan) -> float:
+        if self._device.type != "cpu":
+            return trace.peak()
+        lean = plan.lean_heap and heap.can_be_lean(self._device)
+        threshold = heap.LEAN_THRESHOLD if lean else heap.USUAL_THRESHOLD
+        gradients = sum(p.nbytes for p in self._trained if p.nbytes < threshold) if trace.gradients[-1] else 0
+        return float(trace.live(below=threshold).max()) + gradients
+
+    def _accumulator_width(self) -> int:
+        """16-bit gradients add up in float32, beside those of the piece in hand."""
+        return 3 if any(parameter.element_size() == 2 for parameter in self._trained) else 1
+
+    def _data(self, batch: int) -> int:
+        if self._device.type != "cpu":
+            return 0
+        # A forked worker keeps the pages of the weights as they were when it started.
+        stale = sum(parameter.nbytes for parameter in self._trained) if self.workers else 0
+        kept = sum(demand.held for demand in self.demands)
+        return kept + batch * (1 + self.prefetched + 2 * self.workers) + self.workers * _WORKER + stale
+
+    def _runtime_share(self) -> int:
+        if self._runtime is None:
+            heap.release(self._device)
+            batches = self._also_held + sum(demand.held for demand in self.demands) if self._device.type == "cpu" else 0
+            known = self._weights + state_bytes(self._engine.optimizer) + batches
+            self._runtime = max(gauge.used(self._device) - known, 0)
+        return self._runtime
+
+    def _room(self) -> float:
+        heap.release(self._device)
+        return self.budget - gauge.used(self._device) - _MARGIN
+
+    def _expected(self, demand: Demand, probed: str) -> float:
+        """What one row of a new Demand may take, from those of smaller ones. Attention grows with the square."""
+        guesses = [
+            trace.peak() * known.growth_to(demand) ** 2
+            for (known, key), traces in self._traces.items()
+            if key == probed and known.validation <= demand.validation and (trace := traces.of(1))
+        ]
+        return min((guess for guess in guesses if guess < math.inf), default=0)
+
+
+def is_surely_small(model: nn.Module, batch: Batch, room: int) -> bool:
+    """Whether a plain update fits so easily that no probe is needed: it would if every layer saw every input."""
+    parameters = list(model.parameters())
+    widths = sum(len(parameter) for parameter in parameters if parameter.ndim)
+    return 10 * sum(batch.sizes) * (widths + 10) + 8 * sum(parameter.nbytes for parameter in parameters) < room / 4
+
+
+def _resident_weights(modules: list[nn.Module]) -> int:
+    """Their bytes. Weights mapped from a file count against a budget only once read, so each page is read now."""
+    found = {}
+    for module in modules:
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            found |= {storage.data_ptr(): storage for storage in storages(tensor)}
+    for storage in found.values():
+        if storage.device.type == "cpu":
+            torch.empty(0, dtype=torch.uint8).set_(storage)[::_PAGE].sum()
+    return sum(storage.nbytes() for storage in found.values())

@@ -1,0 +1,132 @@
+"""Tracing a few rows through the Engine, without ever running what is not expected to fit."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from truefit.core.batch import Batch
+from truefit.core.plan import Plan
+from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.core.torch_private import faked
+from truefit.engine.demand import Demand
+from truefit.engine.engine import Engine
+from truefit.engine.failures import is_about_shapes, is_out_of_memory
+from truefit.memory import heap
+from truefit.memory.ledger import Ledger, OverLimit
+from truefit.memory.trace import Trace, extend
+
+_FEW_ROWS = (1, 2, 3)
+_ROWS_WHERE_SQUARES_MATTER = 128
+
+
+@dataclass
+class Traces:
+    """The traces of one Demand. From `too_many` rows on, the pass ran out of memory."""
+
+    by_rows: dict[int, Trace] = field(default_factory=dict)
+    too_many: float = math.inf
+
+    def of(self, rows: int) -> Trace | None:
+        return extend(self.by_rows, rows) if self.by_rows and rows < self.too_many else None
+
+
+class Prober:
+    """Real passes are the rule: they work for every model, and leave no fake tensor in a cache of the user's."""
+
+    def __init__(self, engine: Engine, room: Callable[[], float], least_room: float = 0) -> None:
+        """`least_room` is granted to the smallest pass that works, and only if it cannot be faked."""
+        self._engine, self._room, self._least_room = engine, room, least_room
+
+    def trace(self, demand: Demand, plan: Plan, *, expected: float = 0) -> Traces:
+        """`expected` is what one row may take, if something is known of it."""
+        engine, traces = self._engine.twin(plan), Traces()
+        for rows in () if demand.uncuttable else self._counts(demand, traces):
+            if (known := traces.of(rows)) is not None:
+                expected = known.peak()
+            try:
+                trace = self._trace(engine, demand, rows, expected, first=not traces.by_rows)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    traces.too_many = rows
+                    return traces
+                if rows == demand.rows or not is_about_shapes(error):
+                    raise
+            else:
+                if trace is None:
+                    return traces
+                traces.by_rows[rows] = trace
+        if not traces.by_rows:  # the code takes whole batches only
+            try:
+                if trace := self._trace(engine, demand, demand.rows, None, first=True):
+                    traces.by_rows[demand.rows] = trace
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        return traces
+
+    @staticmethod
+    def _counts(demand: Demand, traces: Traces) -> Iterator[int]:
+        yield from _FEW_ROWS[: demand.rows]
+        # A single row often takes another course, and it takes three alike to see what grows with the square.
+        found = traces.by_rows
+        if demand.rows >= _ROWS_WHERE_SQUARES_MATTER and 3 in found and not found.get(1, found[3]).same_course(found[3]):
+            yield 4
+
+    def _trace(self, engine: Engine, demand: Demand, rows: int, expected: float | None, *, first: bool) -> Trace | None:
+        """None if it does not fit and cannot be faked. With nothing `expected`, faking is tried first."""
+        piece, room = demand.stand_in(rows), self._room()
+        hopeful = expected is not None and expected <= room
+        trace = (self._real(engine, piece, demand, room) if hopeful else None) or self._fake(engine, piece, demand)
+        if trace is None and first and (not hopeful or self._least_room > room):
+            return self._real(engine, piece, demand, max(room, self._least_room))
+        return trace
+
+    def _real(self, engine: Engine, piece: Batch, demand: Demand, room: float) -> Trace | None:
+        try:
+            return _record(engine, piece, backward=not demand.validation, limit=room)
+        except OverLimit:
+            pass
+        heap.release(engine.device, collect=True)
+        return None
+
+    def _fake(self, engine: Engine, piece: Batch, demand: Demand) -> Trace | None:
+        try:
+            return _record(engine, piece, backward=not demand.validation, limit=None)
+        except Exception:  # code that reads values cannot be faked, and fails in many ways
+            return None
+
+
+@contextmanager
+def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
+    """A pass that leaves buffers, attributes, modes, random state and gradients as they were, and warns of nothing."""
+    modules = modules_of(engine.task)
+    start = Snapshot(modules, engine.device, attributes=True)
+    modes = [module.training for module in modules]
+    try:
+        if validation:
+            for module in modules:
+                module.training = False
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        engine.gradients.clear()
+        start.restore()
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+
+
+def _record(engine: Engine, piece: Batch, *, backward: bool, limit: float | None) -> Trace:
+    """With no `limit`, the tensors are fake."""
+    model = engine.task.model
+    while True:
+        ledger = Ledger(math.inf if limit is None else limit)
+        with (
+            trial(engine, validation=not backward),
+            faked() if limit is None else weights_guarded(model),
+            nullcontext() if limit is None else heap.lean(engine.device),
+            ledger.following(model, engine.gradients.parameters.values()),
+        ):
+            if engine.rehearse(piece, backward=backward, audit=limit is not None):
+                return ledger.trace()

@@ -1,0 +1,64 @@
+"""What the planner considered and chose, as text and as data."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from truefit.core.arguments import format_bytes
+from truefit.core.plan import Plan, describe
+from truefit.memory.footprint import Footprint
+
+
+@dataclass(frozen=True)
+class Option:
+    """`footprint` is None if the plan is too large even to be traced."""
+
+    plan: Plan
+    footprint: Footprint | None
+    fits: bool
+    seconds: float
+    measured: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "plan": json.loads(self.plan.to_json()),
+            "memory": self.footprint and self.footprint.total,
+            "fits": self.fits,
+            "seconds": self.seconds if self.footprint else None,
+            "measured": self.measured,
+        }
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    reason: str
+    budget: int | None = None
+    footprint: Footprint | None = None
+    considered: tuple[Option, ...] = ()
+
+    def headline(self) -> str:
+        """The plan and why, in two lines."""
+        expected = ""
+        if self.footprint and self.budget:
+            expected = f", expected to peak at {format_bytes(self.footprint.total)} of {format_bytes(self.budget)}"
+        return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}"
+
+    def __str__(self) -> str:
+        lines = [self.headline(), "", "Memory at the peak:", str(self.footprint), "", "Plans considered:"]
+        lines.append(f"  {'memory':>9}  {'an update':>10}")
+        for option in self.considered:
+            memory = format_bytes(option.footprint.total) if option.footprint else "too much"
+            time = f"{'' if option.measured else '~'}{option.seconds:.3g} s" if option.footprint else ""
+            verdict = "  <- chosen" if option.plan == self.plan else "" if option.fits else "  (does not fit)"
+            lines.append(f"  {memory:>9}  {time:>10}  {describe(option.plan)}{verdict}")
+        return "\n".join([*lines, "Times with ~ are estimates.", "", repr(self.plan)])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "plan": json.loads(self.plan.to_json()),
+            "reason": self.reason,
+            "budget": self.budget,
+            "memory": self.footprint and self.footprint.to_dict(),
+            "considered": [option.to_dict() for option in self.considered],
+        }

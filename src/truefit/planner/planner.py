@@ -1,0 +1,230 @@
+"""The search for the fastest Plan in a budget."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from truefit.core.arguments import format_bytes
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import PlanError
+from truefit.core.plan import Plan
+from truefit.core.structure import find_blocks
+from truefit.engine.engine import Engine
+from truefit.engine.failures import is_about_shapes, is_out_of_memory
+from truefit.engine.forecast import Forecast
+from truefit.engine.probes import trial
+from truefit.engine.split.two_passes import TwoPasses
+from truefit.memory import heap
+from truefit.planner import speed
+from truefit.planner.choice import Choice, Option
+from truefit.planner.shortfall import budget_error
+
+_WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
+_MOST_RECOMPUTE_TRACES = 4
+_PLANNING_SHARE = 0.1
+_WORTH_TIMING_SECONDS = 0.1  # for an update
+_MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 5, 2, 1.35
+
+
+class Planner:
+    """Searches among the plans that share `base`'s precision. Call it inside `untouched`.
+
+    Attributes:
+        refusal: why training batches cannot be split, once that is known.
+    """
+
+    def __init__(self, engine: Engine, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
+        self.refusal: Unsplittable | None = None
+        self._engine, self._forecast = engine, forecast
+        self._base, self._may_be_inexact = base, may_be_inexact
+        self._blocks = len(find_blocks(engine.task.model))
+        self._method_known = False
+        self._options: dict[Plan, Option] = {}
+
+    def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
+        """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
+        started = started or time.monotonic()
+        best = self._search(batch)
+        if best is None and self.refusal and self._may_be_inexact and self._base.exact:
+            self._base, self._method_known = replace(self._base, exact=False), False
+            best = self._search(batch)
+        if best is None:
+            raise budget_error(self._forecast, self._leanest(), self.refusal)
+        if batch is not None:
+            best = self._timed(best, batch, started + _PLANNING_SHARE * steps * best.seconds)
+        considered = tuple(self._options.values())
+        return Choice(best.plan, self._reason(best), self._forecast.budget, best.footprint, considered)
+
+    def learn_method(self, batch: Batch, plan: Plan) -> None:
+        """Finds how the plan splits the batch, which may change its footprint, or that it cannot."""
+        engine = self._engine.twin(plan)
+        try:
+            with trial(engine), heap.lean(engine.device):
+                method = engine.choose_method(batch, plan.micro_batch or batch.rows)
+            self._forecast.two_passes = isinstance(method, TwoPasses)
+        except Unsplittable as refusal:
+            self.refusal = refusal.with_traceback(None)
+        except Exception as error:
+            if is_about_shapes(error):
+                self.refusal = Unsplittable(f"the model or its loss fails on fewer rows ({error})")
+            elif not is_out_of_memory(error):
+                raise
+        self._method_known = True
+        self._forecast.take_stock(sum(batch.sizes))
+
+    def _search(self, batch: Batch | None) -> Option | None:
+        while True:
+            self._options.clear()
+            best = self._best_of(list(self._shapes(unchecked=False)))
+            best = best or self._best_of(list(self._shapes(unchecked=True)))
+            splits = [o.plan for o in self._options.values() if o.fits and self._splits_training(o.plan)]
+            if self._method_known or batch is None or best is None or not self._splits_training(best.plan):
+                return best
+            self.learn_method(batch, min(splits, key=lambda plan: plan.micro_batch or 0))
+
+    def _shapes(self, *, unchecked: bool) -> Iterator[Plan]:
+        """The plans without recomputation, from the plainest on."""
+        for size in self._sizes():
+            checks: tuple[int | None, ...] = (None,) if size is None or size > 2 else (None, 2)
+            if unchecked:
+                checks = (1,) if size == 1 else ()
+            for check_rows in checks:
+                for lean in (False, True) if heap.can_be_lean(self._engine.device) else (False,):
+                    yield replace(self._base, micro_batch=size, check_rows=check_rows, lean_heap=lean)
+
+    def _sizes(self) -> list[int | None]:
+        """Sizes that cut the batch into pieces nearly alike, each about two thirds of the one before."""
+        demands = self._forecast.demands
+        rows = self._training_rows() or max(demand.rows for demand in demands)
+        sizes = {rows} if any(demand.rows > rows for demand in demands) else set()
+        self.refusal = self.refusal or next((d.uncuttable for d in demands if d.uncuttable), None)
+        if any(demand.uncuttable for demand in demands):
+            return [None]
+        if self.refusal is None or not self._base.exact:
+            counts = {base << power for base in (2, 3) for power in range(rows.bit_length())}
+            sizes |= {size for count in counts if (size := math.ceil(rows / count)) < rows}
+        return [None, *sorted(sizes, reverse=True)]
+
+    def _best_of(self, shapes: list[Plan]) -> Option | None:
+        if not shapes:
+            return None
+        plain = [self._option(shape) for shape in shapes]
+        best = _fastest([option for option in plain if option.fits])
+        # Recomputation costs time, so it is traced only if what does not fit is much faster than what does.
+        hopeful = [o for o in plain if not o.fits and (best is None or o.seconds * 1.2 < best.seconds)]
+        try:
+            ends = [(option, self._option(replace(option.plan, recompute=True))) for option in hopeful if self._blocks]
+        except PlanError:  # the model cannot be recomputed
+            self._blocks = 0
+            return best
+        if ends := [(none, every) for none, every in ends if every.fits]:
+            shape = min(ends, key=lambda pair: self._seconds_between(*pair))[0].plan
+            return _fastest([*filter(None, [best]), self._fewest_blocks(shape)])
+        return best
+
+    def _share_between(self, over: Option, under: Option) -> float:
+        """How far from one option to the other the budget is met, if memory falls evenly."""
+        if over.footprint is None or under.footprint is None:
+            return 0.5
+        return (over.footprint.bound - self._forecast.budget) / max(over.footprint.bound - under.footprint.bound, 1)
+
+    def _seconds_between(self, none: Option, every: Option) -> float:
+        if none.footprint is None:
+            return every.seconds
+        return none.seconds + self._share_between(none, every) * (every.seconds - none.seconds)
+
+    def _fewest_blocks(self, shape: Plan) -> Option:
+        low, high = 0, self._blocks
+        over, under = self._option(shape), self._option(replace(shape, recompute=True))
+        for _ in range(_MOST_RECOMPUTE_TRACES):
+            if high - low <= 1:
+                break
+            count = min(max(low + math.ceil(self._share_between(over, under) * (high - low)), low + 1), high - 1)
+            option = self._option(replace(shape, recompute=count))
+            if option.fits:
+                high, under = count, option
+            else:
+                low, over = count, option
+        return under
+
+    def _option(self, plan: Plan) -> Option:
+        if plan not in self._options:
+            footprint = self._forecast.footprint(plan)
+            fits = footprint is not None and footprint.bound <= self._forecast.budget
+            self._options[plan] = Option(plan, footprint, fits, self._seconds(plan))
+        return self._options[plan]
+
+    def _seconds(self, plan: Plan) -> float:
+        demand = max(self._forecast.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
+        pieces = math.ceil(demand.rows / (plan.micro_batch or demand.rows))
+        size = math.ceil(demand.rows / pieces)
+        if (trace := self._forecast.trace(demand, plan, size)) is None:
+            return 0.0
+        two_passes = self._forecast.two_passes
+        return speed.estimate(trace, demand.rows / size, plan, self._engine.device, two_passes=two_passes)
+
+    def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
+        """Measures the closest rivals of the best estimate, if the run is long enough to repay that."""
+        if best.seconds < _WORTH_TIMING_SECONDS or time.monotonic() + 4 * best.seconds > deadline:
+            return best
+        if not self._method_known and self._sizes()[1:]:
+            best = self._with_method_known(best, batch)
+        rivals = {(best.plan.micro_batch, best.plan.recompute): best}
+        for option in sorted(self._options.values(), key=lambda option: option.seconds):
+            if option.fits and option.seconds < _CONTENDER * best.seconds and len(rivals) < _MOST_TIMED:
+                rivals.setdefault((option.plan.micro_batch, option.plan.recompute), option)
+        times: dict[Plan, float] = {}
+        for option in [*rivals.values()] * _TIMING_ROUNDS if len(rivals) > 1 else ():
+            share = min((option.plan.micro_batch or batch.rows) / batch.rows, 1)
+            passes = 1 if share > 0.2 else 2
+            if time.monotonic() + (passes + 1) * share * times.get(option.plan, option.seconds) > deadline:
+                break
+            seconds = speed.measure(self._engine, option.plan, batch, passes)
+            seconds *= 4 / 3 if share < 1 and self._forecast.two_passes else 1
+            times[option.plan] = min(seconds, times.get(option.plan, math.inf))
+        if times.get(best.plan, math.inf) == math.inf:
+            return best
+        scale = times[best.plan] / best.seconds
+        for plan, option in self._options.items():
+            self._options[plan] = replace(option, seconds=times.get(plan, option.seconds * scale), measured=plan in times)
+        return _fastest([self._options[plan] for plan in times]) or best
+
+    def _with_method_known(self, best: Option, batch: Batch) -> Option:
+        with suppress(ValueError):
+            splits = (o.plan for o in self._options.values() if o.fits and self._splits_training(o.plan))
+            self.learn_method(batch, min(splits, key=lambda plan: plan.micro_batch or 0))
+        return self._search(batch) or best
+
+    def _leanest(self) -> list[Plan]:
+        """The plans that take the least memory: first with the split checked, then unchecked."""
+        size, lean = self._sizes()[-1], heap.can_be_lean(self._engine.device)
+        checks = (2, 1) if size == 1 else (None,)
+        recomputes = (False, True) if self._blocks else (False,)
+        shape = replace(self._base, micro_batch=size, lean_heap=lean)
+        return [replace(shape, check_rows=rows, recompute=recompute) for rows in checks for recompute in recomputes]
+
+    def _training_rows(self) -> int:
+        return max((demand.rows for demand in self._forecast.demands if not demand.validation), default=0)
+
+    def _splits_training(self, plan: Plan) -> bool:
+        return plan.micro_batch is not None and plan.micro_batch < self._training_rows()
+
+    def _reason(self, best: Option) -> str:
+        plain = self._options.get(self._base) or self._option(self._base)
+        if best.plan == plain.plan:
+            return "A plain loop fits, and no other plan is clearly faster."
+        if plain.fits:
+            return f"A plain loop would fit too, but take about {plain.seconds / best.seconds:.2f} times as long."
+        need = f"about {format_bytes(plain.footprint.total)}" if plain.footprint else "more than the budget"
+        if plain.footprint and plain.footprint.total <= self._forecast.budget:
+            need += ", too close to the budget"
+        whole = f" Batches stay whole, since {self.refusal.cause}." if self.refusal and best.plan.exact else ""
+        return f"A plain loop would take {need}; this is the fastest plan that fits.{whole}"
+
+
+def _fastest(options: list[Option]) -> Option | None:
+    """The first of those that are about as fast as any."""
+    least = min((option.seconds for option in options), default=0)
+    return next((option for option in options if option.seconds <= _WORTH_A_CHANGE * least), None)

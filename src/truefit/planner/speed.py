@@ -1,0 +1,68 @@
+"""How long an update takes under a Plan: estimated from its trace, and measured where that repays the time."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from truefit.core.batch import Batch
+from truefit.core.devices import synchronize
+from truefit.core.plan import Plan
+from truefit.core.state import weights_guarded
+from truefit.engine.engine import Engine
+from truefit.engine.probes import trial
+from truefit.memory import heap
+from truefit.memory.trace import Trace
+
+
+@dataclass(frozen=True)
+class _Rates:
+    """Rough and fixed, so that the same Task gets the same Plan each time. Only their ratios rank plans."""
+
+    operator: float  # seconds
+    watched_operator: float
+    flops: float  # a second
+    bytes: float
+    fresh_bytes: float  # in pages that the system must first hand out
+    half_speed_flops: float  # a product of this size runs at half the rate
+
+
+def _rates(device: torch.device) -> _Rates:
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return _Rates(6e-6, 14e-6, 6e10 * threads, 1e10 * threads**0.5, 2.5e9, 1e6 * threads)
+    return _Rates(1e-5, 2e-5, 2e13, 8e11, float("inf"), 2e8)
+
+
+def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, *, two_passes: bool) -> float:
+    """Seconds for so many passes like the trace."""
+    rates, split = _rates(device), pieces > 1
+    fresh = trace.size[trace.size >= (heap.LEAN_THRESHOLD if plan.lean_heap else heap.USUAL_THRESHOLD)].sum()
+    arithmetic = trace.flops.sum() + rates.half_speed_flops * (trace.flops > 0).sum()
+    seconds = (
+        len(trace.flops) * (rates.watched_operator if split else rates.operator)
+        + arithmetic / rates.flops
+        + (trace.traffic.sum() + 3 * split * trace.gradients[-1]) / rates.bytes
+        + fresh / rates.fresh_bytes
+    )
+    return float(seconds * pieces * (4 / 3 if split and two_passes else 1))
+
+
+def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
+    """Seconds for the batch, from the fastest of some passes of one piece. The first only warms up."""
+    engine, piece = engine.twin(plan), batch.split(plan.micro_batch)[0]
+    split, times = piece.rows < batch.rows, []
+    heap.release(engine.device)
+    with trial(engine), heap.lean(engine.device, plan.lean_heap):
+        with weights_guarded(engine.task.model) as written:
+            engine.rehearse(piece, watched=split)
+            unguarded = not written
+        while unguarded and len(times) < passes:
+            if not split:
+                engine.gradients.clear()
+            synchronize(engine.device)
+            start = time.perf_counter()
+            if engine.rehearse(piece, watched=split, audit=False):
+                synchronize(engine.device)
+                times.append(time.perf_counter() - start)
+    return min(times, default=float("inf")) * batch.rows / piece.rows

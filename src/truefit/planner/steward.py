@@ -1,0 +1,198 @@
+"""Keeping a run inside its budget: the first Plan, and a tighter one whenever that proves too loose."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from truefit.core.arguments import format_bytes
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import BudgetError, warn
+from truefit.core.plan import Plan, describe
+from truefit.core.state import untouched
+from truefit.data.source import Source
+from truefit.engine.demand import Demand
+from truefit.engine.engine import Engine
+from truefit.engine.failures import is_out_of_memory
+from truefit.engine.forecast import Forecast, is_surely_small
+from truefit.memory import gauge, heap
+from truefit.planner.choice import Choice
+from truefit.planner.planner import Planner
+from truefit.planner.shortfall import over_budget
+from truefit.planner.survey import survey
+
+_NEAR_THE_BUDGET = 0.95
+
+
+class Steward:
+    """Owns the Engine's plan and the allocator's setting, until it is closed.
+
+    With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
+    """
+
+    def __init__(self, engine: Engine, memory: int | None, *, may_be_inexact: bool = False) -> None:
+        self._engine, self._stated = engine, memory is not None
+        self.budget = memory or gauge.capacity(engine.device)
+        self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
+        self._may_be_inexact = may_be_inexact
+        self._sources: list[tuple[Source, int | None]] = []
+        self._search: tuple[Forecast, Planner] | None = None
+        self._trusted: list[Demand] = []  # batches that need no probe
+        self._guarding, self._own_plan = True, True
+        self._refusal: Unsplittable | None = None
+        self._before_split: Plan | None = None
+        self._allocator = ExitStack()
+
+    def close(self) -> None:
+        self._allocator.close()
+
+    def watch(self, source: Source, limit: int | None = None) -> None:
+        """Adds data that the plan must be sized for, up to `limit` batches of it."""
+        self._sources.append((source, limit))
+
+    def plan(self, steps: int) -> Choice:
+        """Searches for a plan, and adopts it."""
+        started = time.monotonic()
+        with self._planning() as (forecast, planner):
+            batch = self._survey(forecast)
+            if not self._stated and forecast.fits(self._base):
+                choice = Choice(self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base))
+            else:
+                choice = planner.choose(batch, steps, started=started)
+        self._adopt(choice.plan)
+        return choice
+
+    def accept(self, plan: Plan) -> Choice:
+        """Adopts the user's plan, unless it would exceed a stated budget."""
+        self._own_plan, self._guarding = False, self._stated
+        choice = Choice(plan, "It was given.")
+        if self._stated:
+            with self._planning() as (forecast, planner):
+                batch = self._survey(forecast)
+                lean = replace(plan, lean_heap=heap.can_be_lean(self._engine.device))
+                if batch is not None and (plan.micro_batch or batch.rows) < batch.rows and forecast.fits(lean):
+                    planner.learn_method(batch, plan)
+                if not forecast.fits(plan):
+                    if not forecast.fits(lean):
+                        raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
+                    choice = Choice(lean, "It was given, and fits once freed memory goes back to the system.")
+                choice = replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
+        self._adopt(choice.plan)
+        return choice
+
+    def resume(self, plan: Plan, largest: list[list[int]]) -> Choice:
+        """Adopts the plan of an earlier start under the same budget, which was sized for the `largest` batches."""
+        self._trusted += [Demand.of_shape(shape) for shape in largest]
+        self._adopt(plan)
+        return Choice(plan, "It is the one that this run was using.")
+
+    def largest(self) -> list[list[int]]:
+        return [demand.shape() for demand in (*self._trusted, *(self._search[0].demands if self._search else ()))]
+
+    def plain_is_sure(self, batch: Batch) -> bool:
+        return not self._stated and is_surely_small(self._engine.task.model, batch, self.budget)
+
+    def admit(self, batch: Batch, *, validation: bool = False) -> bool:
+        """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
+        known = (*self._trusted, *(self._search[0].demands if self._search else ()))
+        if not self._guarding or any(demand.covers(batch, validation=validation) for demand in known):
+            return False
+        demand = Demand(batch, validation=validation)
+        if self.plain_is_sure(batch):
+            self._trusted = [*(d for d in self._trusted if not demand.covers(d, validation=d.validation)), demand]
+            return False
+        with self._planning() as (forecast, planner):
+            forecast.take_stock(sum(batch.sizes))
+            if forecast.has_room_for(demand, self._engine.plan):
+                self._trusted.append(demand)
+                return False
+            forecast.add(demand)
+            if forecast.fits(self._engine.plan):
+                return False
+            if all(known.validation for known in forecast.demands):
+                self._survey(forecast)
+            plan = planner.choose(self._training_batch() if validation else batch).plan
+        self._tighten(plan, f"A batch of {format_bytes(demand.nbytes)} is larger than any foreseen")
+        return True
+
+    def note_peak(self, peak: int) -> None:
+        """The allocator's share is the one part of a forecast that can creep, and the one that costs no exactness."""
+        plan = self._engine.plan
+        near = self._stated and peak > _NEAR_THE_BUDGET * self.budget
+        if near and not plan.lean_heap and heap.can_be_lean(self._engine.device):
+            self._adopt(replace(plan, lean_heap=True))
+
+    def can_recover_from(self, error: Exception) -> bool:
+        ours = self._own_plan or self._before_split is not None
+        return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
+
+    def recover(self, error: Exception, rows: int) -> None:
+        """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
+        plan = self._engine.plan
+        size = min(plan.micro_batch or rows, rows)
+        heap.release(self._engine.device, collect=True)
+        if isinstance(error, Unsplittable):
+            self._refusal = error
+            if self._before_split is None:
+                with self._planning() as (forecast, planner):
+                    planner.refusal = error
+                    self._survey(forecast)
+                    plan = planner.choose(None).plan
+                self._tighten(plan, f"The batches can no longer be split, since {error.cause}")
+                return
+            plan = self._before_split
+        elif size > 1 and self._refusal is None:
+            self._before_split = self._before_split or plan
+            self._tighten(replace(plan, micro_batch=math.ceil(size / 2)), "Out of memory")
+            return
+        if plan.recompute is True:
+            whole = f" Batches stay whole, since {self._refusal.cause}." if self._refusal else ""
+            raise BudgetError(
+                f"Out of memory with {describe(plan)}, and there is no tighter plan.{whole} Use shorter or smaller "
+                "samples, train less of the model, or give it more memory."
+            ) from error
+        self._tighten(replace(plan, recompute=True), "Out of memory")
+
+    @contextmanager
+    def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
+        engine = self._engine
+        engine.gradients.clear()
+        self._allocator.close()
+        try:
+            with untouched(engine.task, engine.device):
+                if self._search is None:
+                    forecast = Forecast(engine, self.budget)
+                    forecast.workers = sum(source.workers for source, _ in self._sources)
+                    forecast.prefetched = sum(source.prefetched for source, _ in self._sources)
+                    self._search = forecast, Planner(engine, forecast, self._base, may_be_inexact=self._may_be_inexact)
+                yield self._search
+        finally:
+            heap.release(engine.device)
+            self._allocator.enter_context(heap.lean(engine.device, engine.plan.lean_heap))
+
+    def _survey(self, forecast: Forecast) -> Batch | None:
+        """Shows the forecast the data, and returns a training batch."""
+        with heap.lean(self._engine.device):
+            for source, limit in self._sources:
+                for batch in survey(source, limit):
+                    if not forecast.covers(batch, validation=source.validation):
+                        forecast.add(Demand(batch, validation=source.validation))
+                    del batch
+            if not forecast.demands:
+                raise self._sources[0][0].no_batch_error(0)
+            first = self._training_batch()
+        forecast.take_stock(sum(first.sizes) if first else 0)
+        return first
+
+    def _training_batch(self) -> Batch | None:
+        return next((source.first() for source, _ in self._sources if not source.validation), None)
+
+    def _tighten(self, plan: Plan, cause: str) -> None:
+        self._adopt(plan)
+        warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
+
+    def _adopt(self, plan: Plan) -> None:
+        self._engine.use(plan)
+        self._allocator.close()
+        self._allocator.enter_context(heap.lean(self._engine.device, plan.lean_heap))
