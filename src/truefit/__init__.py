@@ -56,7 +56,7 @@ _HOMES = {
     "find_plan": "planner.search",
     "verify": "parity.verification",
 }
-_PUBLIC_MODULES = ("data",)
+_PUBLIC_MODULES = ("data", "models")
 
 
 def __getattr__(name: str) -> Any:

@@ -92,6 +92,12 @@ class Plan:
         return cls(**values)
 
 
+def as_plan(plan: Any) -> Plan:
+    if not isinstance(plan, Plan):
+        raise ConfigError(f"plan must be a truefit.Plan, such as Plan(micro_batch=8), not {type(plan).__name__}.")
+    return plan
+
+
 def describe(plan: Plan) -> str:
     """The plan in words."""
     parts = ["whole batches" if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}"]

@@ -89,7 +89,9 @@ class Task:
 
 def as_task(task: Any) -> Task:
     if not isinstance(task, Task):
-        raise ConfigError(f"Expected a truefit.Task, not {type(task).__name__}. Build one: Task(model, data, loss=...).")
+        raise ConfigError(
+            f"Expected a truefit.Task, not {type(task).__name__}. Build one: Task(model, data, loss=...)."
+        )
     return task
 
 

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,6 +68,11 @@ class Source:
         self._jobs = _Jobs()
         self._pool: DataLoader[Any] | None = None
 
+    @cached_property
+    def _length(self) -> int | None:
+        """The batches in every epoch, unless a sampler of the user's decides that, whose length may be wrong."""
+        return self.length() if isinstance(self._order(0), range | torch.Tensor) else None
+
     @property
     def workers(self) -> int:
         """How many processes load the data. An iterable gets one at most, or its order would depend on them."""
@@ -98,7 +104,7 @@ class Source:
             return length if most is None else min(length, most)
         return sum(1 for _ in itertools.islice(self.jobs(epoch) if self.indexed else self.peek(epoch), most))
 
-    def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+    def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The batches of an epoch, from batch number `start`."""
         if not self.indexed:
             stream = self._stream(epoch, start)
@@ -110,6 +116,12 @@ class Source:
             yield from self._pool
         else:
             yield from map(self.load, self.jobs(epoch, start))
+
+    def is_last(self, batch: Batch, number: int) -> bool:
+        """Whether the epoch is known to end with this batch, counted from 1, without reading on."""
+        if self.batch_size is None:
+            return False
+        return (batch.samples or self.batch_size) < self.batch_size or (self.indexed and number == self._length)
 
     def peek(self, epoch: int = 0) -> Iterator[Batch]:
         """The batches of an epoch, with no workers, leaving a stateful iterable where it was."""
@@ -226,7 +238,7 @@ class _Jobs:
         return self.pending
 
 
-def _as_is(batch: Batch) -> Batch:
+def _as_is(batch: Any) -> Any:
     return batch
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.optim import Optimizer
@@ -52,6 +52,11 @@ class Engine:
         self._modules = modules_of(task)
         self._recomputer = Recomputer(task.model, device)
         self.use(plan)
+
+    @classmethod
+    def for_evaluation(cls, task: Task, plan: Plan, device: torch.device) -> Self:
+        """One that makes no update, so the model needs nothing to train."""
+        return cls(task, plan, device, optimizer=torch.optim.SGD([{"params": []}]))
 
     def use(self, plan: Plan) -> None:
         """Makes the next updates under another plan."""
@@ -206,8 +211,6 @@ class Engine:
 
 
 def refuse_unsupported(plan: Plan) -> None:
-    if not isinstance(plan, Plan):
-        raise ConfigError(f"plan must be a truefit.Plan, such as Plan(micro_batch=8), not {type(plan).__name__}.")
     for name in _NOT_YET:
         if (value := getattr(plan, name)) != getattr(Plan(), name):
             raise PlanError(

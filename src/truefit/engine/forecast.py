@@ -199,7 +199,7 @@ def is_surely_small(model: nn.Module, batch: Batch, room: int) -> bool:
 
 def _resident_weights(modules: list[nn.Module]) -> int:
     """Their bytes. Weights mapped from a file count against a budget only once read, so each page is read now."""
-    found = {}
+    found: dict[int, torch.UntypedStorage] = {}
     for module in modules:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             found |= {storage.data_ptr(): storage for storage in storages(tensor)}

@@ -71,7 +71,11 @@ class Prober:
         yield from _FEW_ROWS[: demand.rows]
         # A single row often takes another course, and it takes three alike to see what grows with the square.
         found = traces.by_rows
-        if demand.rows >= _ROWS_WHERE_SQUARES_MATTER and 3 in found and not found.get(1, found[3]).same_course(found[3]):
+        if (
+            demand.rows >= _ROWS_WHERE_SQUARES_MATTER
+            and 3 in found
+            and not found.get(1, found[3]).same_course(found[3])
+        ):
             yield 4
 
     def _trace(self, engine: Engine, demand: Demand, rows: int, expected: float | None, *, first: bool) -> Trace | None:

@@ -68,7 +68,8 @@ def capped(device: torch.device, budget: int | None) -> Iterator[None]:
 
 def _plug_holes(libc: ctypes.CDLL) -> list[int]:
     """Takes the heap's large free chunks without touching them. A tensor put there would stay resident once freed."""
-    plugs, size = [], 2 * USUAL_THRESHOLD
+    plugs: list[int] = []
+    size = 2 * USUAL_THRESHOLD
     while size >= LEAN_THRESHOLD:
         block = libc.malloc(size)
         # A chunk of the heap borrows one word from its neighbour, and a mapping of its own cannot.

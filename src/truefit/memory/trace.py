@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,9 +65,8 @@ def extend(traces: Mapping[int, Trace], rows: int) -> Trace:
     if len(alike) == 1:
         # The code takes another course for each size. Proportion overstates what does not grow, which is safe.
         return traces[most].scaled(rows / most)
-    return replace(
-        traces[most], **{name: _fit(alike, [getattr(traces[n], name) for n in alike], rows) for name in _GROWING}
-    )
+    fitted: dict[str, Any] = {name: _fit(alike, [getattr(traces[n], name) for n in alike], rows) for name in _GROWING}
+    return replace(traces[most], **fitted)
 
 
 def _fit(counts: list[int], amounts: list[Amounts], rows: int) -> Amounts:

@@ -188,7 +188,9 @@ class Planner:
             return best
         scale = times[best.plan] / best.seconds
         for plan, option in self._options.items():
-            self._options[plan] = replace(option, seconds=times.get(plan, option.seconds * scale), measured=plan in times)
+            self._options[plan] = replace(
+                option, seconds=times.get(plan, option.seconds * scale), measured=plan in times
+            )
         return _fastest([self._options[plan] for plan in times]) or best
 
     def _with_method_known(self, best: Option, batch: Batch) -> Option:

@@ -51,7 +51,7 @@ def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, *, t
 def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
     """Seconds for the batch, from the fastest of some passes of one piece. The first only warms up."""
     engine, piece = engine.twin(plan), batch.split(plan.micro_batch)[0]
-    split, times = piece.rows < batch.rows, []
+    split, times = piece.rows < batch.rows, list[float]()
     heap.release(engine.device)
     with trial(engine), heap.lean(engine.device, plan.lean_heap):
         with weights_guarded(engine.task.model) as written:

@@ -32,7 +32,7 @@ class Steward:
     """
 
     def __init__(self, engine: Engine, memory: int | None, *, may_be_inexact: bool = False) -> None:
-        self._engine, self._stated = engine, memory is not None
+        self._engine, self.has_stated_budget = engine, memory is not None
         self.budget = memory or gauge.capacity(engine.device)
         self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
         self._may_be_inexact = may_be_inexact
@@ -56,8 +56,10 @@ class Steward:
         started = time.monotonic()
         with self._planning() as (forecast, planner):
             batch = self._survey(forecast)
-            if not self._stated and forecast.fits(self._base):
-                choice = Choice(self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base))
+            if not self.has_stated_budget and forecast.fits(self._base):
+                choice = Choice(
+                    self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base)
+                )
             else:
                 choice = planner.choose(batch, steps, started=started)
         self._adopt(choice.plan)
@@ -65,9 +67,9 @@ class Steward:
 
     def accept(self, plan: Plan) -> Choice:
         """Adopts the user's plan, unless it would exceed a stated budget."""
-        self._own_plan, self._guarding = False, self._stated
+        self._own_plan, self._guarding = False, self.has_stated_budget
         choice = Choice(plan, "It was given.")
-        if self._stated:
+        if self.has_stated_budget:
             with self._planning() as (forecast, planner):
                 batch = self._survey(forecast)
                 lean = replace(plan, lean_heap=heap.can_be_lean(self._engine.device))
@@ -91,7 +93,7 @@ class Steward:
         return [demand.shape() for demand in (*self._trusted, *(self._search[0].demands if self._search else ()))]
 
     def plain_is_sure(self, batch: Batch) -> bool:
-        return not self._stated and is_surely_small(self._engine.task.model, batch, self.budget)
+        return not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget)
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
         """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
@@ -119,7 +121,7 @@ class Steward:
     def note_peak(self, peak: int) -> None:
         """The allocator's share is the one part of a forecast that can creep, and the one that costs no exactness."""
         plan = self._engine.plan
-        near = self._stated and peak > _NEAR_THE_BUDGET * self.budget
+        near = self.has_stated_budget and peak > _NEAR_THE_BUDGET * self.budget
         if near and not plan.lean_heap and heap.can_be_lean(self._engine.device):
             self._adopt(replace(plan, lean_heap=True))
 

@@ -186,7 +186,9 @@ class Tally:
             totals = {index: (s.total * stretch).requires_grad_(s.differentiable) for index, s in self._sums.items()}
             values: dict[int, Any] = {index: self._sums[index].finish(totals[index], stretch) for index in totals}
             for index, series in self._givens.items():
-                values[index] = series.whole(Growth.SAME if allowed is None else min(allowed[index]), self.rows, stretch)
+                values[index] = series.whole(
+                    Growth.SAME if allowed is None else min(allowed[index]), self.rows, stretch
+                )
             sources = {**{index: values[index] for index in self._givens}, **totals}
             sources = {index: value for index, value in sources.items() if getattr(value, "requires_grad", False)}
             self._replay(values)

@@ -1,0 +1,125 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers without torch."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from truefit.cli.inputs import load_task, read_plan
+from truefit.core.arguments import parse_memory
+from truefit.core.errors import ConfigError, DataError, TruefitError
+
+app = typer.Typer(
+    help="Train the model you have on the hardware you have, and prove that it is the same training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Target = Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="A Task, or a function that returns one.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, such as 2GB. Default: what is free.")]
+PlanText = Annotated[
+    str | None, typer.Option("--plan", metavar="JSON|FILE", help="Such as '{\"micro_batch\": 8}'. Default: found.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 or mps.")]
+Devices = Annotated[int, typer.Option(min=1, help="How many devices to use.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+@app.command()
+def demo() -> None:
+    """Train a small ViT on bundled digits, in a budget that a plain loop exceeds."""
+    from truefit.recipes.demo import run_demo
+
+    raise typer.Exit(0 if run_demo() else 1)
+
+
+@app.command()
+def fit(
+    target: Target,
+    memory: Memory = None,
+    epochs: Annotated[int | None, typer.Option(min=0, help="Stop after so many epochs. Default: 1.")] = None,
+    steps: Annotated[int | None, typer.Option(min=0, help="Stop after so many updates.")] = None,
+    plan: PlanText = None,
+    device: Device = "auto",
+    devices: Devices = 1,
+) -> None:
+    """Train a Task."""
+    budget, given = parse_memory(memory), read_plan(plan)
+    task = load_task(target)
+    from truefit.training.progress import format_metrics
+    from truefit.training.trainer import Trainer
+
+    trainer = Trainer(max_epochs=epochs, max_steps=steps, memory=budget, device=device, devices=devices)
+    run = trainer.fit(task, given)
+    print(f"steps {run.steps}" + (f"  loss {run.losses[-1]:.4g}" if run.losses else ""))
+    if run.metrics:
+        print(f"validation  {format_metrics(run.metrics)}")
+
+
+@app.command("plan")
+def show_plan(
+    target: Target,
+    memory: Memory = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="The updates to plan for. Default: an epoch.")] = None,
+    precision: Annotated[str | None, typer.Option(help="bf16 or fp16.")] = None,
+    device: Device = "auto",
+    devices: Devices = 1,
+    as_json: Json = False,
+) -> None:
+    """Show the fastest plan in the budget, what takes the memory, and the plans considered."""
+    budget = parse_memory(memory)
+    with _results_only():
+        task = load_task(target)
+        from truefit.core.devices import one_device
+        from truefit.planner.search import explain_plan
+
+        one_device(devices)
+        choice = explain_plan(task, budget, steps=steps, precision=precision, device=device)
+    _show(choice, as_json)
+
+
+@app.command()
+def verify(
+    target: Target,
+    plan: PlanText = None,
+    memory: Memory = None,
+    steps: Annotated[int, typer.Option(min=1, help="The updates to compare.")] = 3,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Compare a plan's updates with those of plain PyTorch. Exits with 1 if they differ."""
+    budget, given = parse_memory(memory), read_plan(plan)
+    with _results_only():
+        task = load_task(target)
+        from truefit.parity.verification import verify
+        from truefit.planner.search import find_plan
+
+        report = verify(
+            task, given or find_plan(task, budget, device=device), steps=steps, memory=budget, device=device
+        )
+    _show(report, as_json)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def main() -> None:
+    try:
+        app(prog_name="truefit")
+    except TruefitError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError | DataError) else 1)
+
+
+@contextmanager
+def _results_only() -> Iterator[None]:
+    """What the user's code prints must not get into a result that is piped on."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)

@@ -1,0 +1,49 @@
+"""Measuring how far tensors are from those of the Reference."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from truefit.core import rounding
+from truefit.core.state import identical
+
+
+def gradient_errors(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> dict[str, float]:
+    """A gradient that one side lacks is infinitely wrong even if it is zero, since an optimizer treats them apart."""
+    norms, distances = {}, dict.fromkeys(found, math.inf)
+    for name in expected:
+        right = expected[name]
+        norms[name], distances[name] = rounding.norm(right), _distance(right, found.get(name))
+    scales = rounding.gradient_scales(norms)
+    return {name: rounding.relative(distances[name], scales.get(name, 0)) for name in (*expected, *found)}
+
+
+def buffer_error(expected: Tensor | None, found: Tensor | None) -> float:
+    if identical(expected, found):
+        return 0.0
+    if expected is None or not (expected.is_floating_point() or expected.is_complex()):
+        return math.inf
+    return rounding.relative(_distance(expected, found), rounding.norm(expected))
+
+
+def weight_error(before: Tensor, expected: Tensor, found: Tensor) -> float:
+    """Against the size of the step, which may be a tiny part of the weight."""
+    if identical(expected, found):
+        return 0.0
+    return rounding.relative(_distance(expected, found), _distance(expected, before))
+
+
+def loss_error(expected: float, found: float | None) -> float:
+    # A loss near zero is the difference of larger numbers.
+    return math.inf if found is None else rounding.relative(abs(found - expected), abs(expected) + 1e-2)
+
+
+def _distance(expected: Tensor, found: Tensor | None) -> float:
+    if found is None or found.shape != expected.shape:
+        return math.inf
+    if expected.layout != found.layout:
+        expected, found = expected.to_dense(), found.to_dense()
+    with torch.no_grad():
+        return rounding.norm(found - expected)

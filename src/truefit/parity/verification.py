@@ -1,0 +1,237 @@
+"""`verify`: the Reference and the Engine, from the same state, side by side."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truefit.core import rounding
+from truefit.core.arguments import counted, format_bytes, parse_memory, whole_number
+from truefit.core.batch import Batch
+from truefit.core.devices import resolve_device
+from truefit.core.errors import BudgetError, NonFiniteError, PlanError
+from truefit.core.plan import Plan, as_plan
+from truefit.core.state import Snapshot, modules_of, untouched, weights_guarded
+from truefit.core.task import Task, as_task, build_optimizer, build_scheduler
+from truefit.data.source import Source
+from truefit.engine.demand import Demand
+from truefit.engine.engine import Engine
+from truefit.engine.forecast import Forecast, is_surely_small
+from truefit.engine.quiet import Quiet
+from truefit.memory import gauge, heap
+from truefit.memory.shelf import Shelf
+from truefit.parity import comparing
+from truefit.parity.reference import Reference
+from truefit.parity.report import Comparison, Report
+
+_MOST_SKIPPED = 100
+
+
+def verify(
+    task: Task, plan: Plan, *, steps: int = 3, memory: float | str | None = None, device: str | torch.device = "auto"
+) -> Report:
+    """Compares the first updates under a plan with those of a plain loop, and leaves no trace.
+
+    At each step it compares loss, gradients and buffers, then updates both sides from the same gradient and compares
+    the weights. If a plain batch does not fit in `memory` (default: what is free), it uses as many rows as do.
+    """
+    task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
+    steps, budget = whole_number("steps", steps), parse_memory(memory) or gauge.capacity(device)
+    source = Source(task)
+    with heap.capped(device, budget), untouched(task, device), ExitStack() as stack:
+        try:
+            duel = _Duel(task, report, device, max(source.length() or 0, steps + 1))
+            stack.callback(duel.put_weights_back, Shelf(duel.trained))
+            for batch in itertools.islice(_batches(source), steps + _MOST_SKIPPED):
+                if memory is not None or not is_surely_small(task.model, batch, budget):
+                    batch = duel.cut_to_fit(batch, budget)
+                with heap.lean(device, memory is not None or plan.lean_heap or duel.forecast is not None):
+                    duel.step(batch)
+                if duel.engine.steps == steps or not all(comparison.ok for comparison in report.comparisons):
+                    break
+        except (PlanError, NonFiniteError) as error:
+            report.failure = str(error)
+    return report
+
+
+class _Duel:
+    """Both sides take turns on the user's own model, which the Task's functions may close over.
+
+    What the side that waits would hold in memory is on a Shelf, so verifying needs no more room than a plain loop.
+    """
+
+    def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int) -> None:
+        self._task, self._report, self._device = task, report, device
+        optimizers = [build_optimizer(task), build_optimizer(task)]
+        if optimizers[0] is optimizers[1]:  # the user's own, which must stay as it is
+            optimizers = [_copy(optimizer) for optimizer in optimizers]
+        self.engine = Engine(task, report.plan, device, optimizer=optimizers[0])
+        self.engine.scheduler, scheduler = (_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
+        self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
+        self._parked = _Parked(optimizers[1])
+        self.trained = {name: p for name, p in self.engine.gradients.parameters.items() if p.requires_grad}
+        self.forecast: Forecast | None = None
+
+    def put_weights_back(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.trained.items():
+            parameter.data.copy_(weights[name])
+
+    def cut_to_fit(self, batch: Batch, budget: int) -> Batch:
+        forecast = self.forecast = self.forecast or Forecast(self.engine, budget)
+        if not forecast.covers(batch, validation=False):
+            forecast.add(Demand(batch))
+        forecast.take_stock(sum(batch.sizes))
+        plan = replace(self._report.plan, lean_heap=True)
+        plain = Plan(precision=plan.precision, lean_heap=True)
+        least = min(batch.rows, 2 if plan.micro_batch else 1)
+        if any(demand.uncuttable for demand in forecast.demands):
+            least = batch.rows
+        for rows in _fewer(batch.rows, least):
+            split = plan.micro_batch is not None and plan.micro_batch < batch.rows
+            size = min(plan.micro_batch or rows, (rows + 1) // 2) if split and rows < batch.rows else plan.micro_batch
+            if forecast.fits(plain, rows=rows) and forecast.fits(replace(plan, micro_batch=size), rows=rows):
+                break
+        else:
+            footprint = forecast.footprint(plain, rows=least)
+            raise BudgetError(
+                f"verify needs room for a plain loop on {counted(least, 'row')}, and has {format_bytes(budget)}. "
+                f"Give it more memory.{f' That takes:{chr(10)}{footprint}' if footprint else ''}"
+            )
+        if size != self.engine.plan.micro_batch:
+            self.engine.use(replace(self._report.plan, micro_batch=size))
+        if rows == batch.rows:
+            return batch
+        pieces = f", in pieces of {size}" if split else ""
+        self._report.note(f"A plain batch does not fit, so {rows} of its {batch.rows} rows were compared{pieces}.")
+        return batch.take(range(rows))
+
+    def step(self, batch: Batch) -> None:
+        engine = self.engine
+        start = Snapshot(modules_of(self._task), self._device, attributes=True)
+        quiet = Quiet(silence=batch.rows > (engine.plan.micro_batch or batch.rows))
+
+        def plain(sign: int = 0) -> float:
+            start.restore()
+            epsilon = rounding.coarsest_epsilon(quiet.dtypes, self._device)
+            jitter = rounding.jittered(self._task.model, epsilon, sign) if sign else nullcontext()
+            with weights_guarded(self._task.model), quiet, jitter:
+                return self._reference.backward(batch)
+
+        # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
+        with weights_guarded(self._task.model), quiet:
+            loss = engine.compute(batch)
+        found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
+        engine.gradients.clear()
+        expected_loss = plain()
+        if quiet.silenced:
+            self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
+        if loss is None and not math.isfinite(expected_loss):
+            self._report.note("A batch with no target was skipped.")
+            start.buffers.restore()
+            return
+
+        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self._device))
+        errors = comparing.gradient_errors(engine.gradients.named(), found)
+        expected, expected_buffers = Shelf(engine.gradients.named()), self._buffers()
+        self._record("loss", {"": comparing.loss_error(expected_loss, loss)}, allowed)
+        buffer_errors = {
+            name: comparing.buffer_error(expected_buffers.get(name), buffers.get(name))
+            for name in (*expected_buffers, *buffers)
+        }
+        noise: dict[str, float] = {}
+        if engine.plan.exact and max(errors.values(), default=0) > allowed:
+            with self._afterwards_as_now():
+                for sign in (1, -1):
+                    plain(sign)
+                    for name, error in comparing.gradient_errors(expected, engine.gradients.named()).items():
+                        noise[name] = max(noise.get(name, 0), error if math.isfinite(error) else 0)
+            self._report.note("Tolerances include how far rounding each layer's output moves a plain loop's gradients.")
+        self._record("gradient", errors, allowed, noise)
+        self._record("buffer", buffer_errors, allowed)
+        self._record("weight", self._update_both(expected), allowed)
+
+    def _update_both(self, gradients: Shelf) -> dict[str, float]:
+        """From one gradient, since Adam turns the rounding in a gradient that is zero into a full step."""
+        before = Shelf(self.trained)
+        waiting = _Parked(self.engine.optimizer)
+        self._parked.bring_back()
+        with self._afterwards_as_now():
+            self._set_gradients(gradients)
+            self._reference.update()
+        self._parked = _Parked(self._reference.optimizer)
+        waiting.bring_back()
+        expected = Shelf(self.trained)
+        self.put_weights_back(before)
+        self._set_gradients(gradients)
+        self.engine.apply()
+        self.engine.gradients.clear()
+        return {name: comparing.weight_error(before[name], expected[name], p) for name, p in self.trained.items()}
+
+    @contextmanager
+    def _afterwards_as_now(self) -> Iterator[None]:
+        now = Snapshot(modules_of(self._task), self._device, attributes=True)
+        yield
+        now.restore()
+
+    def _set_gradients(self, gradients: Shelf) -> None:
+        self.engine.gradients.clear()
+        for name, parameter in self.engine.gradients.parameters.items():
+            parameter.grad = gradients.get(name)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return dict(self._task.model.named_buffers())
+
+    def _record(self, kind: str, errors: dict[str, float], allowed: float, noise: Any = None) -> None:
+        step = self.engine.steps + (kind != "weight")
+        for name, error in errors.items():
+            tolerance = allowed + 2 * (noise or {}).get(name, 0)
+            self._report.comparisons.append(Comparison(step, kind, name, error, tolerance))
+
+
+class _Parked:
+    """Takes an optimizer's state out of memory."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        states = optimizer.state.values()
+        self._places = [(state, key) for state in states for key, value in state.items() if isinstance(value, Tensor)]
+        self._shelf = Shelf({str(number): state[key] for number, (state, key) in enumerate(self._places)})
+        for state, key in self._places:
+            state[key] = None
+
+    def bring_back(self) -> None:
+        for number, (state, key) in enumerate(self._places):
+            state[key] = self._shelf[str(number)]
+
+
+def _batches(source: Source) -> Iterator[Batch]:
+    for epoch in itertools.count():
+        empty = True
+        for batch in source.peek(epoch):
+            empty = False
+            yield batch
+        if empty:
+            raise source.no_batch_error(epoch)
+
+
+def _fewer(most: int, least: int) -> Iterator[int]:
+    while most >= least:
+        yield most
+        most -= 1 + most // 32
+
+
+def _copy(optimizer: Optimizer) -> Optimizer:
+    parameters = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return copy.deepcopy(optimizer, parameters)
+
+
+def _scheduler(task: Task, optimizer: Optimizer, total_steps: int) -> Any:
+    """None if the Task's function hands back a scheduler of the user's own optimizer, which must not be stepped."""
+    scheduler = build_scheduler(task, optimizer, lambda: total_steps)
+    return scheduler if getattr(scheduler, "optimizer", optimizer) is optimizer else None

@@ -1,0 +1,56 @@
+"""When a run ends, and how much of the data an epoch takes."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from truefit.core.errors import ConfigError
+from truefit.data.source import Source
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None is no limit. `epochs` and `steps` are never both None."""
+
+    epochs: int | None
+    steps: int | None
+    train_batches: int | None
+    val_batches: int | None
+
+    def reached(self, epochs: int, steps: int) -> bool:
+        return (self.epochs is not None and epochs >= self.epochs) or (self.steps is not None and steps >= self.steps)
+
+    def total_steps(self, train: Source) -> int:
+        """The updates in the run. It reads through data that has no length."""
+        if self.epochs is None:
+            return self.steps or 0
+        most = min(filter(lambda limit: limit is not None, (self.train_batches, self.steps)), default=None)  # type: ignore[type-var]
+        varies = train.indexed and train.batch_size is None  # a batch sampler may pack each epoch in another way
+        counts = (
+            [train.count(epoch, most) for epoch in range(self.epochs)]
+            if varies
+            else [train.count(0, most)] * self.epochs
+        )
+        return sum(counts) if self.steps is None else min(sum(counts), self.steps)
+
+    def stated_steps(self, train: Source) -> int | None:
+        """The same without reading, or None."""
+        lengths = [length for length in (train.length(), self.train_batches) if length is not None]
+        by_epochs = self.epochs * min(lengths) if self.epochs is not None and lengths else None
+        return min((total for total in (by_epochs, self.steps) if total is not None), default=None)
+
+
+def check_batch_limit(name: str, limit: Any) -> int | float | None:
+    is_count = isinstance(limit, Integral) and not isinstance(limit, bool) and int(limit) >= 0
+    is_fraction = isinstance(limit, Real) and not isinstance(limit, Integral) and 0 <= float(limit) <= 1
+    if limit is not None and not is_count and not is_fraction:
+        raise ConfigError(f"{name} must be a number of batches, or a fraction from 0.0 to 1.0, not {limit!r}.")
+    return limit
+
+
+def batch_limit(limit: int | float | None, source: Source) -> int | None:
+    if limit is None or isinstance(limit, Integral):
+        return None if limit is None else int(limit)
+    if limit in (0, 1):
+        return None if limit else 0
+    return max(int(limit * source.count(0)), 1)

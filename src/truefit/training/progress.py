@@ -1,0 +1,96 @@
+"""What the user sees on stderr: a bar in a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from truefit.core.arguments import counted, format_bytes
+from truefit.training.run import Run
+
+_LINE_SECONDS = 10.0
+_BAR_SECONDS = 0.1
+_RATE_WINDOW = 50
+
+
+class Display:
+    def __init__(self, shown: bool, budget: int | None) -> None:
+        self._shown, self._budget = shown, budget
+        self._bar: Progress | None = None
+        self._total: int | None = None
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)  # the time, and the samples until then
+        self._started = self._due = time.monotonic()
+
+    def start(self, run: Run, total: int | None) -> None:
+        self._total = total
+        self._recent.append((time.monotonic(), 0))
+        if self._shown and sys.stderr.isatty():
+            columns = (BarColumn(bar_width=None), TextColumn("{task.description}", markup=False))
+            # What the user prints stays on stdout, even if that is a file.
+            self._bar = Progress(
+                *columns, console=Console(stderr=True), transient=True, expand=True, redirect_stdout=sys.stdout.isatty()
+            )
+            self._bar.add_task("starting", total=total, completed=run.steps)
+            self._bar.start()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def say(self, text: str, *, always: bool = False) -> None:
+        if self._shown or always:
+            print(text, file=sys.stderr, flush=True)
+
+    def update(self, run: Run, samples: int) -> None:
+        now = time.monotonic()
+        self._recent.append((now, self._recent[-1][1] + samples))
+        if not self._shown or (now < self._due and run.steps != self._total):
+            return
+        self._due = now + (_BAR_SECONDS if self._bar else _LINE_SECONDS)
+        if self._bar is None:
+            self.say(f"step {self._status(run)}")
+        else:
+            self._bar.update(self._bar.task_ids[0], completed=run.steps, description=self._status(run))
+
+    def validated(self, run: Run) -> None:
+        self.say(f"step {run.steps}  validation  {format_metrics(run.metrics)}")
+
+    def finished(self, run: Run) -> None:
+        self.close()
+        seconds = time.monotonic() - self._started
+        self.say(f"Done: {counted(run.steps, 'update')}, {_clock(seconds)}, peak memory {self._memory(run)}.")
+
+    def _status(self, run: Run) -> str:
+        (then, before), (now, samples) = self._recent[0], self._recent[-1]
+        seconds = max(now - then, 1e-9)
+        rate = (samples - before) / seconds
+        parts = [
+            f"{run.steps}/{self._total}" if self._total else str(run.steps),
+            f"loss {run.losses[-1]:.4g}",
+            f"{rate:,.{0 if rate >= 100 else 1}f} samples/s",
+            f"memory {self._memory(run)}",
+        ]
+        if self._total:
+            parts.append(f"{_clock(max(self._total - run.steps, 0) * seconds / (len(self._recent) - 1))} left")
+        return "  ".join(parts)
+
+    def _memory(self, run: Run) -> str:
+        return format_bytes(run.peak_memory) + (f" of {format_bytes(self._budget)}" if self._budget else "")
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, Real) else f"{name} {value}" for name, value in metrics.items()
+    )
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,73 @@
+"""The Run, and the Callback that is given it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from truefit.core.plan import Plan
+from truefit.core.task import Task
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """A run, in progress or finished.
+
+    Attributes:
+        steps: the updates so far.
+        epoch: the epochs that are complete.
+        losses: one for each update, from step 1, across restarts.
+        metrics: those of the last validation: "loss" and the Task's own.
+        plan: the one in use, which may have been tightened since the start.
+        peak_memory: the most bytes in use since this start, counted as a budget is.
+    """
+
+    task: Task
+    optimizer: Optimizer
+    plan: Plan
+    run_dir: Path | None = None
+    steps: int = 0
+    epoch: int = 0
+    losses: list[float] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    peak_memory: int = 0
+    stopping: bool = False
+
+    @property
+    def model(self) -> nn.Module:
+        return self.task.model
+
+    def stop(self) -> None:
+        """Ends training after the update in hand. The run is still validated and saved."""
+        self.stopping = True
+
+    def __repr__(self) -> str:
+        loss = f", loss={self.losses[-1]:.4g}" if self.losses else ""
+        return f"Run(steps={self.steps}{loss}, metrics={self.metrics}, plan={self.plan})"
+
+
+class Callback:
+    """Define the methods that you need. What `state_dict` returns is saved with each checkpoint."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first update of this start. On a resume, `load_state_dict` has been called."""
+
+    def on_update(self, run: Run) -> None:
+        """After each update. The parameters still hold its gradients."""
+
+    def on_validation_start(self, run: Run) -> None:
+        """Before each validation."""
+
+    def on_validation_end(self, run: Run) -> None:
+        """After each validation, with its results in `run.metrics`."""
+
+    def on_end(self, run: Run) -> None:
+        """After the last validation and checkpoint, unless the run failed or was interrupted."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Given what `state_dict` returned."""

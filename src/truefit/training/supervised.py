@@ -1,0 +1,58 @@
+"""The Engine's updates and validations, repeated under a tighter plan when memory runs short."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from truefit.core.batch import Batch
+from truefit.data.source import Source
+from truefit.engine.engine import Engine
+from truefit.planner.steward import Steward
+
+
+class _PlanChanged(BaseException):
+    """Starts a validation again. It is no Exception, so that the Evaluator does not try to explain it."""
+
+
+def compute(engine: Engine, steward: Steward, batch: Batch) -> float | None:
+    """`Engine.compute` puts buffers and random state back when it fails, so the batch can simply be run again."""
+    steward.admit(batch)
+    while True:
+        try:
+            return engine.compute(batch)
+        except Exception as error:
+            if not steward.can_recover_from(error):
+                raise
+            failure = _without_frames(error)
+        steward.recover(failure, batch.rows)
+
+
+def evaluate(engine: Engine, steward: Steward, source: Source, limit: int | None) -> dict[str, Any]:
+    rows = 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal rows
+        for batch in itertools.islice(source.batches(0), limit):
+            if steward.admit(batch, validation=True):
+                raise _PlanChanged
+            rows = batch.rows
+            yield batch
+        if not rows:
+            raise source.no_batch_error(0)
+
+    while True:
+        try:
+            return engine.evaluate(batches)
+        except _PlanChanged:
+            continue
+        except Exception as error:
+            if not rows or not steward.can_recover_from(error):
+                raise
+            failure = _without_frames(error)
+        steward.recover(failure, rows)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A traceback keeps the activations of the failed pass alive."""
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)
