@@ -1,0 +1,111 @@
+"""The safetensors format, a few megabytes at a time.
+
+The safetensors library copies every tensor that is not contiguous or not on the CPU before it writes any, and maps
+the file to read it. Either would break a memory budget.
+"""
+
+import ctypes
+import json
+import math
+from collections.abc import Iterator, Mapping
+from io import BufferedReader
+
+import torch
+from torch import Tensor
+
+from truefit.checkpoint.files import Damaged
+
+_PIECE_SIZE = 4 * 1024 * 1024
+# Those that every supported release of safetensors reads. Any other dtype is stored as bytes.
+_DTYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
+
+
+def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """The file's bytes, which depend on neither order, device nor strides. A block is valid until the next one."""
+    # The widest come first, so that each is aligned for a reader that maps the file.
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    header, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        code = _DTYPE_CODES.get(tensor.dtype)
+        shape = list(tensor.shape) if code else [*tensor.shape, tensor.itemsize]
+        header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    staging = _Staging()
+    for name in names:
+        for piece in _pieces(tensors[name].detach()):
+            yield _memory(piece if _is_plain(piece) else staging.like(piece).copy_(piece))
+
+
+class TensorReader:
+    """Reads from an open file, which stays the caller's to close."""
+
+    def __init__(self, file: BufferedReader) -> None:
+        self._file = file
+        length = int.from_bytes(file.read(8), "little")
+        self._header = json.loads(file.read(length))
+        self._start = 8 + length
+        self._staging = _Staging()
+
+    def size(self, name: str) -> int:
+        begin, end = self._header[name]["data_offsets"]
+        return end - begin
+
+    def fill(self, name: str, target: Tensor) -> None:
+        """Overwrites the target, whatever its device and strides."""
+        if self.size(name) != target.nbytes:
+            raise Damaged(f"{name} is stored with {self.size(name):,} bytes instead of {target.nbytes:,}")
+        self._file.seek(self._start + self._header[name]["data_offsets"][0])
+        for piece in _pieces(target.data):
+            landing = piece if _is_plain(piece) else self._staging.like(piece)
+            if self._file.readinto(_memory(landing)) != piece.nbytes:
+                raise Damaged(f"the file that holds {name} was cut while it was read")
+            if landing is not piece:
+                piece.copy_(landing)
+        # Writing to the memory goes unseen by autograd, and by caches that watch the tensor's version.
+        torch.autograd.graph.increment_version(target)
+
+
+class _Staging:
+    """One buffer for all the pieces that cannot be read or written where they are."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(_PIECE_SIZE, dtype=torch.uint8, device="cpu")
+
+    def like(self, piece: Tensor) -> Tensor:
+        return self._bytes[: piece.nbytes].view(piece.dtype).view(piece.shape)
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor in row-major order."""
+    if tensor.nbytes <= _PIECE_SIZE:
+        if tensor.numel():
+            yield tensor
+    elif rows := _PIECE_SIZE // (math.prod(tensor.shape[1:]) * tensor.itemsize):
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _pieces(row)
+
+
+def _is_plain(piece: Tensor) -> bool:
+    return piece.device.type == "cpu" and piece.is_contiguous() and not piece.is_conj() and not piece.is_neg()
+
+
+def _memory(piece: Tensor) -> memoryview:
+    """The piece's own memory, which it must outlive. `numpy()` would forbid for good that its storage be resized."""
+    return memoryview((ctypes.c_ubyte * piece.nbytes).from_address(piece.data_ptr())).cast("B")
