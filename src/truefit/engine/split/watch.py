@@ -162,7 +162,7 @@ class Watch(TorchFunctionMode):
         layout, known = rules.follow(name, args, kwargs, sources, result)
         if loss is not None and loss["reduction"] == "none":
             known = all(mark.layout is Layout.FIRST for _, mark in sources)
-        if not mixed and crosses and rules.is_statistic(name, tensor):
+        if not mixed and crosses and rules.is_statistic(name, result if name == "cumsum" else tensor):
             mixed = f"{_here(name)} works across the rows of the batch"
         elif not mixed and self.strict and not known:
             mixed = f"{_here(name)} may mix rows"
