@@ -26,7 +26,8 @@ class Plan:
         precision: "bf16" or "fp16" for mixed precision; None computes in the model's own dtype.
         compile: whether the model is compiled.
         exact: False splits a model that mixes rows anyway, with a warning.
-        lean_heap: hand freed memory straight back to the system. On a CPU this lowers the peak and costs time.
+        heap: on a CPU, "pooled" keeps freed memory for reuse, which is fastest, and "lean" hands it straight back,
+            which has the lowest peak. None leaves the allocator as it is.
         check_rows: the most rows that the Engine's check of a split may run at once. By default it takes 3 to 5.
             With 1 the split is unchecked, which is warned about.
     """
@@ -39,7 +40,7 @@ class Plan:
     precision: str | None = None
     compile: bool = False
     exact: bool = True
-    lean_heap: bool = False
+    heap: str | None = None
     check_rows: int | None = None
 
     def __post_init__(self) -> None:
@@ -56,7 +57,9 @@ class Plan:
             checked["layers_per_stage"] = tuple(whole_number("Each of layers_per_stage", n) for n in stages)
         if self.precision not in (None, "bf16", "fp16"):
             raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
-        for name in ("shard", "compile", "exact", "lean_heap"):
+        if self.heap not in (None, "pooled", "lean"):
+            raise ConfigError(f'heap must be "pooled", "lean" or None, not {self.heap!r}.')
+        for name in ("shard", "compile", "exact"):
             flag(name, getattr(self, name))
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -105,8 +108,8 @@ def describe(plan: Plan) -> str:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:
         parts.append(plan.precision)
-    if plan.lean_heap:
-        parts.append("lean heap")
+    if plan.heap:
+        parts.append(f"{plan.heap} heap")
     return ", ".join(parts)
 
 

@@ -1,6 +1,7 @@
 """The memory that a Plan will take, from the traces of a few rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from truefit.core.batch import Batch
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
 from truefit.core.torch_private import storages
+from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.probes import Prober, Traces
@@ -20,9 +22,8 @@ from truefit.memory.footprint import Footprint
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
 
-# What an allocator keeps of the blocks that it recycles, as a share of their peak: as a rule, and at worst.
-_SLACK, _WORST_SLACK = 0.3, 0.8
-_GPU_SLACK, _WORST_GPU_SLACK = 0.1, 0.25
+# What an allocator keeps beyond the peak of the blocks that it recycles, as a share of that peak.
+_SLACK, _GPU_SLACK = 0.75, 0.1
 _MARGIN_SHARE, _MARGIN = 0.02, 12_000_000
 _WORKER = 40_000_000  # a forked loader's own pages
 _PAGE = 4096
@@ -46,13 +47,12 @@ class Forecast:
 
     Attributes:
         two_passes: whether a split batch has all its outputs in memory at once.
-        workers: the loader processes, and `prefetched` the batches that they keep ready.
     """
 
-    def __init__(self, engine: Engine, budget: int) -> None:
+    def __init__(self, engine: Engine, budget: int, sources: Sequence[Source] = ()) -> None:
         self.budget, self.demands = budget, list[Demand]()
         self.two_passes = False
-        self.workers = self.prefetched = 0
+        self._sources = sources
         self._engine, self._device = engine, engine.device
         self._prober = Prober(engine, self._room)
         self._traces: dict[tuple[Demand, str], Traces] = {}
@@ -100,7 +100,6 @@ class Forecast:
         phases += [_Phase(gradients, self._optimizer.temporary, 0), _Phase(0, batch, 0)]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
         recycled = max(phase.recycled for phase in phases)
-        slack, worst = (_SLACK, _WORST_SLACK) if self._device.type == "cpu" else (_GPU_SLACK, _WORST_GPU_SLACK)
         footprint = Footprint(
             runtime=self._runtime_share(),
             weights=self._weights,
@@ -108,10 +107,19 @@ class Forecast:
             optimizer=max(self._optimizer.state, state_bytes(self._engine.optimizer)),
             activations=round(peak.activations),
             data=self._data(batch),
-            allocator=round(slack * recycled),
-            margin=0,
+            allocator=0,
+            returned=0,
+            bound=0,
         )
-        return replace(footprint, margin=round(_MARGIN + _MARGIN_SHARE * footprint.total + (worst - slack) * recycled))
+        slack = round(recycled * (_SLACK if self._device.type == "cpu" else _GPU_SLACK))
+        bound = round(footprint.total * (1 + _MARGIN_SHARE)) + _MARGIN
+        if not heap.is_adjustable(self._device):
+            return replace(footprint, allocator=slack, bound=bound + 2 * slack)
+        # A heap is made to hand its holes back when it nears the budget, which a lean one has hardly any of.
+        reserve = heap.reserve(self.budget)
+        bound += min(2 * slack, reserve)
+        kept = slack if bound > self.budget else min(slack, max(self.budget - reserve - footprint.total, 0))
+        return replace(footprint, allocator=kept, returned=slack - kept, bound=bound)
 
     def footprint_beyond_budget(self, plan: Plan) -> Footprint | None:
         """For a plan that does not fit. If nothing of it could be traced, one row runs in what the machine has."""
@@ -151,8 +159,7 @@ class Forecast:
     def _recycled(self, trace: Trace, plan: Plan) -> float:
         if self._device.type != "cpu":
             return trace.peak()
-        lean = plan.lean_heap and heap.can_be_lean(self._device)
-        threshold = heap.LEAN_THRESHOLD if lean else heap.USUAL_THRESHOLD
+        threshold = heap.THRESHOLDS[plan.heap if heap.is_adjustable(self._device) else None]
         gradients = sum(p.nbytes for p in self._trained if p.nbytes < threshold) if trace.gradients[-1] else 0
         return float(trace.live(below=threshold).max()) + gradients
 
@@ -163,10 +170,7 @@ class Forecast:
     def _data(self, batch: int) -> int:
         if self._device.type != "cpu":
             return 0
-        # A forked worker keeps the pages of the weights as they were when it started.
-        stale = sum(parameter.nbytes for parameter in self._trained) if self.workers else 0
-        kept = sum(demand.held for demand in self.demands)
-        return kept + batch * (1 + self.prefetched + 2 * self.workers) + self.workers * _WORKER + stale
+        return batch + sum(demand.held for demand in self.demands) + workers_share(self._engine, self._sources, batch)
 
     def _runtime_share(self) -> int:
         if self._runtime is None:
@@ -188,6 +192,17 @@ class Forecast:
             if key == probed and known.validation <= demand.validation and (trace := traces.of(1))
         ]
         return min((guess for guess in guesses if guess < math.inf), default=0)
+
+
+def workers_share(engine: Engine, sources: Sequence[Source], batch: int) -> int:
+    """What the loader processes take of a CPU's budget, with batches of so many bytes."""
+    # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
+    trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
+    return sum(
+        source.workers * (_WORKER + 2 * batch) + source.prefetched * batch + trained * (3 if source.validation else 1)
+        for source in sources
+        if source.workers
+    )
 
 
 def is_surely_small(model: nn.Module, batch: Batch, room: int) -> bool:

@@ -129,7 +129,7 @@ def _record(engine: Engine, piece: Batch, *, backward: bool, limit: float | None
         with (
             trial(engine, validation=not backward),
             faked() if limit is None else weights_guarded(model),
-            nullcontext() if limit is None else heap.lean(engine.device),
+            nullcontext() if limit is None else heap.set_to(engine.device, "lean"),
             ledger.following(model, engine.gradients.parameters.values()),
         ):
             if engine.rehearse(piece, backward=backward, audit=limit is not None):

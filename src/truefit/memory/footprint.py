@@ -17,7 +17,12 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes at the peak. `margin` is not expected to be used, but a budget must leave room for it."""
+    """Bytes at the peak.
+
+    Attributes:
+        returned: what the allocator would keep too, if the budget let it.
+        bound: the smallest budget that is safe.
+    """
 
     runtime: int
     weights: int
@@ -26,15 +31,12 @@ class Footprint:
     activations: int
     data: int
     allocator: int
-    margin: int
+    returned: int
+    bound: int
 
     @property
     def total(self) -> int:
         return sum(getattr(self, name) for name in _LABELS)
-
-    @property
-    def bound(self) -> int:
-        return self.total + self.margin
 
     def to_dict(self) -> dict[str, int]:
         return {**asdict(self), "total": self.total}

@@ -69,9 +69,9 @@ class PeakMeter:
         self._process = psutil.Process()
         self._strangers = set(self._process.children())
         self._mark = self._high_water()
-        self._peak = self._recent = self._workers = 0
+        self.peak = self._workers = 0
         self._workers_due = 0.0
-        self._lock, self._finished = threading.Lock(), threading.Event()
+        self._finished = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="truefit-memory", daemon=True)
         self.count_workers = False
 
@@ -85,16 +85,6 @@ class PeakMeter:
         self._thread.join()
         self._sample()
 
-    @property
-    def peak(self) -> int:
-        return self._peak
-
-    def take_recent(self) -> int:
-        """The peak since the last call."""
-        with self._lock:
-            recent, self._recent = self._recent, 0
-        return recent
-
     def _watch(self) -> None:
         while not self._finished.wait(_SAMPLE_SECONDS):
             self._sample()
@@ -106,9 +96,7 @@ class PeakMeter:
         if self.count_workers and self._device.type == "cpu" and time.monotonic() >= self._workers_due:
             self._workers = sum(map(_share, set(self._process.children()) - self._strangers))
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
-        with self._lock:
-            self._recent = max(self._recent, now + self._workers)
-            self._peak = max(self._peak, self._recent)
+        self.peak = max(self.peak, now + self._workers)
 
     def _high_water(self) -> int:
         if self._device.type not in ("cpu", "mps"):

@@ -4,20 +4,34 @@ import ctypes
 import gc
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import psutil
 import torch
+
+from truefit.core.randomness import CPU
 
 # glibc gives a block its own mapping, which goes back to the system when it is freed, from these sizes on.
 LEAN_THRESHOLD = 128 * 1024
 USUAL_THRESHOLD = 32 * 1024 * 1024  # where its self-adjusting threshold ends up
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+THRESHOLDS = {"lean": LEAN_THRESHOLD, None: USUAL_THRESHOLD, "pooled": float("inf")}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_NEVER = 2**31 - 1
+
+_FASTEST_GROWTH = 1e10  # bytes a second, at which a process can touch new pages
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.001, 0.1
 
 
-def can_be_lean(device: torch.device) -> bool:
+def is_adjustable(device: torch.device) -> bool:
     return device.type == "cpu" and _glibc() is not None
+
+
+def reserve(budget: int) -> int:
+    """How far below a CPU's budget `capped` acts. It covers the growth until its thread next gets a turn."""
+    return 30_000_000 + budget // 100
 
 
 def release(device: torch.device, *, collect: bool = False) -> None:
@@ -31,39 +45,75 @@ def release(device: torch.device, *, collect: bool = False) -> None:
 
 
 @contextmanager
-def lean(device: torch.device, on: bool = True) -> Iterator[None]:
-    """Inside, resident memory follows the tensors that are alive. It costs a page fault for each 4 KiB allocated."""
+def set_to(device: torch.device, kind: str | None) -> Iterator[None]:
+    """Inside, the heap is of the kind that a Plan names.
+
+    In a "lean" one, resident memory follows the tensors that are alive, at a page fault for each 4 KiB allocated.
+    A "pooled" one keeps every freed block for the next tensor, so it faults only while it grows.
+    """
     libc = _glibc()
-    if not on or libc is None or device.type != "cpu":
+    if kind is None or libc is None or device.type != "cpu":
         yield
         return
-    libc.mallopt(_M_MMAP_THRESHOLD, LEAN_THRESHOLD)
-    libc.mallopt(_M_TRIM_THRESHOLD, LEAN_THRESHOLD)
-    libc.malloc_trim(0)
-    plugs = _plug_holes(libc)
+    plugs = []
+    if kind == "lean":
+        libc.mallopt(_M_MMAP_THRESHOLD, LEAN_THRESHOLD)
+        libc.mallopt(_M_TRIM_THRESHOLD, LEAN_THRESHOLD)
+        libc.malloc_trim(0)
+        plugs = _plug_holes(libc)
+    else:
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
     try:
         yield
     finally:
         for plug in plugs:
             libc.free(plug)
         # glibc cannot be asked for its settings, nor be told to adjust them by itself again.
+        libc.mallopt(_M_MMAP_MAX, _from_environment("MALLOC_MMAP_MAX_", 65536))
         libc.mallopt(_M_MMAP_THRESHOLD, _from_environment("MALLOC_MMAP_THRESHOLD_", USUAL_THRESHOLD))
         libc.mallopt(_M_TRIM_THRESHOLD, _from_environment("MALLOC_TRIM_THRESHOLD_", 2 * USUAL_THRESHOLD))
+        libc.malloc_trim(0)
 
 
 @contextmanager
-def capped(device: torch.device, budget: int | None) -> Iterator[None]:
-    """Inside, CUDA's allocator empties its cache, and then raises, rather than reserve more than the budget."""
-    if budget is None or device.type != "cuda":
+def capped(device: torch.device, budget: int, elsewhere: int = 0) -> Iterator[None]:
+    """Inside, the allocator hands back what is free rather than exceed the budget.
+
+    `elsewhere` is the part of a CPU's budget that other processes take.
+    """
+    if device.type == "cuda":
+        before = torch.cuda.get_per_process_memory_fraction(device)
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(before, budget / total), device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, device)
+    elif is_adjustable(device):
+        finished = threading.Event()
+        ceiling = budget - elsewhere - reserve(budget)
+        keeper = threading.Thread(target=_keep_below, args=(ceiling, finished), name="truefit-heap", daemon=True)
+        keeper.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            keeper.join()
+    else:
         yield
-        return
-    before = torch.cuda.get_per_process_memory_fraction(device)
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(before, budget / total), device)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def _keep_below(ceiling: int, finished: threading.Event) -> None:
+    """glibc cannot put an aligned block into a hole of just its size, so holes may come to exceed the tensors."""
+    process, trimmed_to, wait = psutil.Process(), 0, 0.0
+    while not finished.wait(wait):
+        resident = process.memory_info().rss
+        if resident > max(ceiling, trimmed_to):
+            release(CPU)
+            resident = trimmed_to = process.memory_info().rss
+        trimmed_to = min(trimmed_to, resident)
+        wait = min(max((ceiling - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
 
 
 def _plug_holes(libc: ctypes.CDLL) -> list[int]:

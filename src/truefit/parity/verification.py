@@ -45,14 +45,16 @@ def verify(
     task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
     steps, budget = whole_number("steps", steps), parse_memory(memory) or gauge.capacity(device)
     source = Source(task)
-    with heap.capped(device, budget), untouched(task, device), ExitStack() as stack:
+    with untouched(task, device), ExitStack() as stack:
+        if memory is not None:
+            stack.enter_context(heap.capped(device, budget))
         try:
             duel = _Duel(task, report, device, max(source.length() or 0, steps + 1))
             stack.callback(duel.put_weights_back, Shelf(duel.trained))
             for batch in itertools.islice(_batches(source), steps + _MOST_SKIPPED):
                 if memory is not None or not is_surely_small(task.model, batch, budget):
                     batch = duel.cut_to_fit(batch, budget)
-                with heap.lean(device, memory is not None or plan.lean_heap or duel.forecast is not None):
+                with heap.set_to(device, "lean" if duel.forecast else plan.heap):
                     duel.step(batch)
                 if duel.engine.steps == steps or not all(comparison.ok for comparison in report.comparisons):
                     break
@@ -88,8 +90,8 @@ class _Duel:
         if not forecast.covers(batch, validation=False):
             forecast.add(Demand(batch))
         forecast.take_stock(sum(batch.sizes))
-        plan = replace(self._report.plan, lean_heap=True)
-        plain = Plan(precision=plan.precision, lean_heap=True)
+        plan = replace(self._report.plan, heap="lean")
+        plain = Plan(precision=plan.precision, heap="lean")
         least = min(batch.rows, 2 if plan.micro_batch else 1)
         if any(demand.uncuttable for demand in forecast.demands):
             least = batch.rows

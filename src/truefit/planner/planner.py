@@ -17,12 +17,14 @@ from truefit.engine.forecast import Forecast
 from truefit.engine.probes import trial
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.memory import heap
+from truefit.memory.footprint import Footprint
 from truefit.planner import speed
 from truefit.planner.choice import Choice, Option
 from truefit.planner.shortfall import budget_error
 
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
 _MOST_RECOMPUTE_TRACES = 4
+_SECOND_FORWARD = 4 / 3
 _PLANNING_SHARE = 0.1
 _WORTH_TIMING_SECONDS = 0.1  # for an update
 _MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 5, 2, 1.35
@@ -40,6 +42,7 @@ class Planner:
         self._engine, self._forecast = engine, forecast
         self._base, self._may_be_inexact = base, may_be_inexact
         self._blocks = len(find_blocks(engine.task.model))
+        self._heaps = (None, "pooled", "lean") if heap.is_adjustable(engine.device) else (None,)
         self._method_known = False
         self._options: dict[Plan, Option] = {}
 
@@ -61,7 +64,7 @@ class Planner:
         """Finds how the plan splits the batch, which may change its footprint, or that it cannot."""
         engine = self._engine.twin(plan)
         try:
-            with trial(engine), heap.lean(engine.device):
+            with trial(engine), heap.set_to(engine.device, "lean"):
                 method = engine.choose_method(batch, plan.micro_batch or batch.rows)
             self._forecast.two_passes = isinstance(method, TwoPasses)
         except Unsplittable as refusal:
@@ -91,8 +94,8 @@ class Planner:
             if unchecked:
                 checks = (1,) if size == 1 else ()
             for check_rows in checks:
-                for lean in (False, True) if heap.can_be_lean(self._engine.device) else (False,):
-                    yield replace(self._base, micro_batch=size, check_rows=check_rows, lean_heap=lean)
+                for kind in self._heaps:
+                    yield replace(self._base, micro_batch=size, check_rows=check_rows, heap=kind)
 
     def _sizes(self) -> list[int | None]:
         """Sizes that cut the batch into pieces nearly alike, each about two thirds of the one before."""
@@ -153,17 +156,18 @@ class Planner:
         if plan not in self._options:
             footprint = self._forecast.footprint(plan)
             fits = footprint is not None and footprint.bound <= self._forecast.budget
-            self._options[plan] = Option(plan, footprint, fits, self._seconds(plan))
+            self._options[plan] = Option(plan, footprint, fits, self._seconds(plan, footprint))
         return self._options[plan]
 
-    def _seconds(self, plan: Plan) -> float:
+    def _seconds(self, plan: Plan, footprint: Footprint | None) -> float:
         demand = max(self._forecast.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
         pieces = math.ceil(demand.rows / (plan.micro_batch or demand.rows))
         size = math.ceil(demand.rows / pieces)
         if (trace := self._forecast.trace(demand, plan, size)) is None:
             return 0.0
-        two_passes = self._forecast.two_passes
-        return speed.estimate(trace, demand.rows / size, plan, self._engine.device, two_passes=two_passes)
+        pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
+        seconds = speed.estimate(trace, demand.rows / size, plan, self._engine.device, pressure)
+        return seconds * (_SECOND_FORWARD if pieces > 1 and self._forecast.two_passes else 1)
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
         """Measures the closest rivals of the best estimate, if the run is long enough to repay that."""
@@ -182,7 +186,7 @@ class Planner:
             if time.monotonic() + (passes + 1) * share * times.get(option.plan, option.seconds) > deadline:
                 break
             seconds = speed.measure(self._engine, option.plan, batch, passes)
-            seconds *= 4 / 3 if share < 1 and self._forecast.two_passes else 1
+            seconds *= _SECOND_FORWARD if share < 1 and self._forecast.two_passes else 1
             times[option.plan] = min(seconds, times.get(option.plan, math.inf))
         if times.get(best.plan, math.inf) == math.inf:
             return best
@@ -201,10 +205,10 @@ class Planner:
 
     def _leanest(self) -> list[Plan]:
         """The plans that take the least memory: first with the split checked, then unchecked."""
-        size, lean = self._sizes()[-1], heap.can_be_lean(self._engine.device)
+        size = self._sizes()[-1]
         checks = (2, 1) if size == 1 else (None,)
         recomputes = (False, True) if self._blocks else (False,)
-        shape = replace(self._base, micro_batch=size, lean_heap=lean)
+        shape = replace(self._base, micro_batch=size, heap=self._heaps[-1])
         return [replace(shape, check_rows=rows, recompute=recompute) for rows in checks for recompute in recomputes]
 
     def _training_rows(self) -> int:
@@ -216,12 +220,13 @@ class Planner:
     def _reason(self, best: Option) -> str:
         plain = self._options.get(self._base) or self._option(self._base)
         if best.plan == plain.plan:
-            return "A plain loop fits, and no other plan is clearly faster."
-        if plain.fits:
-            return f"A plain loop would fit too, but take about {plain.seconds / best.seconds:.2f} times as long."
-        need = f"about {format_bytes(plain.footprint.total)}" if plain.footprint else "more than the budget"
-        if plain.footprint and plain.footprint.total <= self._forecast.budget:
-            need += ", too close to the budget"
+            return "Whole batches fit, and no other plan is clearly faster."
+        need = "more than the budget"
+        if plain.footprint is not None:
+            size = plain.footprint.total + plain.footprint.returned
+            if plain.fits and size <= self._forecast.budget:
+                return f"A plain loop would fit too, but take about {plain.seconds / best.seconds:.2f} times as long."
+            need = f"about {format_bytes(size)}{'' if size > self._forecast.budget else ', too near the budget'}"
         whole = f" Batches stay whole, since {self.refusal.cause}." if self.refusal and best.plan.exact else ""
         return f"A plain loop would take {need}; this is the fastest plan that fits.{whole}"
 

@@ -11,7 +11,7 @@ from truefit.core.state import untouched
 from truefit.core.task import Task, as_task
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
-from truefit.memory import gauge, heap
+from truefit.memory import gauge
 from truefit.planner.choice import Choice
 from truefit.planner.steward import Steward
 
@@ -50,7 +50,7 @@ def explain_plan(
     task, device, base = as_task(task), resolve_device(device), Plan(precision=precision)
     budget, steps = parse_memory(memory) or gauge.capacity(device), optional_whole_number("steps", steps)
     train = Source(task)
-    with heap.capped(device, budget), untouched(task, device):
+    with untouched(task, device):
         steward = Steward(Engine(task, base, device), budget, may_be_inexact=not flag("exact", exact))
         with closing(steward):
             steward.watch(train)

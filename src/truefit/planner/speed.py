@@ -14,6 +14,8 @@ from truefit.engine.probes import trial
 from truefit.memory import heap
 from truefit.memory.trace import Trace
 
+_REFAULTED = 0.5  # of what is allocated, when the heap can keep no hole
+
 
 @dataclass(frozen=True)
 class _Rates:
@@ -34,10 +36,11 @@ def _rates(device: torch.device) -> _Rates:
     return _Rates(1e-5, 2e-5, 2e13, 8e11, float("inf"), 2e8)
 
 
-def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, *, two_passes: bool) -> float:
-    """Seconds for so many passes like the trace."""
+def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pressure: float) -> float:
+    """Seconds for so many passes like the trace. `pressure` is the share of its holes that the heap cannot keep."""
     rates, split = _rates(device), pieces > 1
-    fresh = trace.size[trace.size >= (heap.LEAN_THRESHOLD if plan.lean_heap else heap.USUAL_THRESHOLD)].sum()
+    fresh = trace.size[trace.size >= heap.THRESHOLDS[plan.heap]].sum()
+    fresh += _REFAULTED * pressure * (trace.size.sum() - fresh)
     arithmetic = trace.flops.sum() + rates.half_speed_flops * (trace.flops > 0).sum()
     seconds = (
         len(trace.flops) * (rates.watched_operator if split else rates.operator)
@@ -45,7 +48,7 @@ def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, *, t
         + (trace.traffic.sum() + 3 * split * trace.gradients[-1]) / rates.bytes
         + fresh / rates.fresh_bytes
     )
-    return float(seconds * pieces * (4 / 3 if split and two_passes else 1))
+    return float(seconds * pieces)
 
 
 def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
@@ -53,7 +56,7 @@ def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
     engine, piece = engine.twin(plan), batch.split(plan.micro_batch)[0]
     split, times = piece.rows < batch.rows, list[float]()
     heap.release(engine.device)
-    with trial(engine), heap.lean(engine.device, plan.lean_heap):
+    with trial(engine), heap.set_to(engine.device, plan.heap):
         with weights_guarded(engine.task.model) as written:
             engine.rehearse(piece, watched=split)
             unguarded = not written

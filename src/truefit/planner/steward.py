@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from truefit.core.arguments import format_bytes
@@ -15,14 +15,12 @@ from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_out_of_memory
-from truefit.engine.forecast import Forecast, is_surely_small
+from truefit.engine.forecast import Forecast, is_surely_small, workers_share
 from truefit.memory import gauge, heap
 from truefit.planner.choice import Choice
 from truefit.planner.planner import Planner
 from truefit.planner.shortfall import over_budget
 from truefit.planner.survey import survey
-
-_NEAR_THE_BUDGET = 0.95
 
 
 class Steward:
@@ -72,7 +70,7 @@ class Steward:
         if self.has_stated_budget:
             with self._planning() as (forecast, planner):
                 batch = self._survey(forecast)
-                lean = replace(plan, lean_heap=heap.can_be_lean(self._engine.device))
+                lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
                 if batch is not None and (plan.micro_batch or batch.rows) < batch.rows and forecast.fits(lean):
                     planner.learn_method(batch, plan)
                 if not forecast.fits(plan):
@@ -90,15 +88,14 @@ class Steward:
         return Choice(plan, "It is the one that this run was using.")
 
     def largest(self) -> list[list[int]]:
-        return [demand.shape() for demand in (*self._trusted, *(self._search[0].demands if self._search else ()))]
+        return [demand.shape() for demand in self._known()]
 
     def plain_is_sure(self, batch: Batch) -> bool:
         return not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget)
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
         """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
-        known = (*self._trusted, *(self._search[0].demands if self._search else ()))
-        if not self._guarding or any(demand.covers(batch, validation=validation) for demand in known):
+        if not self._guarding or any(demand.covers(batch, validation=validation) for demand in self._known()):
             return False
         demand = Demand(batch, validation=validation)
         if self.plain_is_sure(batch):
@@ -117,13 +114,6 @@ class Steward:
             plan = planner.choose(self._training_batch() if validation else batch).plan
         self._tighten(plan, f"A batch of {format_bytes(demand.nbytes)} is larger than any foreseen")
         return True
-
-    def note_peak(self, peak: int) -> None:
-        """The allocator's share is the one part of a forecast that can creep, and the one that costs no exactness."""
-        plan = self._engine.plan
-        near = self.has_stated_budget and peak > _NEAR_THE_BUDGET * self.budget
-        if near and not plan.lean_heap and heap.can_be_lean(self._engine.device):
-            self._adopt(replace(plan, lean_heap=True))
 
     def can_recover_from(self, error: Exception) -> bool:
         ours = self._own_plan or self._before_split is not None
@@ -162,20 +152,18 @@ class Steward:
         engine.gradients.clear()
         self._allocator.close()
         try:
-            with untouched(engine.task, engine.device):
+            with self._capped(), untouched(engine.task, engine.device):
                 if self._search is None:
-                    forecast = Forecast(engine, self.budget)
-                    forecast.workers = sum(source.workers for source, _ in self._sources)
-                    forecast.prefetched = sum(source.prefetched for source, _ in self._sources)
+                    forecast = Forecast(engine, self.budget, [source for source, _ in self._sources])
                     self._search = forecast, Planner(engine, forecast, self._base, may_be_inexact=self._may_be_inexact)
                 yield self._search
         finally:
             heap.release(engine.device)
-            self._allocator.enter_context(heap.lean(engine.device, engine.plan.lean_heap))
+            self._set_allocator()
 
     def _survey(self, forecast: Forecast) -> Batch | None:
         """Shows the forecast the data, and returns a training batch."""
-        with heap.lean(self._engine.device):
+        with heap.set_to(self._engine.device, "lean"):
             for source, limit in self._sources:
                 for batch in survey(source, limit):
                     if not forecast.covers(batch, validation=source.validation):
@@ -196,5 +184,19 @@ class Steward:
 
     def _adopt(self, plan: Plan) -> None:
         self._engine.use(plan)
+        self._set_allocator()
+
+    def _set_allocator(self) -> None:
         self._allocator.close()
-        self._allocator.enter_context(heap.lean(self._engine.device, plan.lean_heap))
+        self._allocator.enter_context(heap.set_to(self._engine.device, self._engine.plan.heap))
+        self._allocator.enter_context(self._capped())
+
+    def _capped(self) -> AbstractContextManager[None]:
+        if not self.has_stated_budget and (self._engine.device.type != "cpu" or self._search is None):
+            return nullcontext()
+        batch = max((demand.nbytes for demand in self._known()), default=0)
+        workers = workers_share(self._engine, [source for source, _ in self._sources], batch)
+        return heap.capped(self._engine.device, self.budget, workers)
+
+    def _known(self) -> list[Demand]:
+        return [*self._trusted, *(self._search[0].demands if self._search else ())]

@@ -77,7 +77,6 @@ class Loop:
         self.engine.apply()
         run.steps = self.engine.steps
         run.losses.append(loss)
-        self.steward.note_peak(self.meter.take_recent())
         self._call("on_update")
         self.engine.gradients.clear()
         self.display.update(run, batch.samples or batch.rows)

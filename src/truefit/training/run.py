@@ -22,6 +22,7 @@ class Run:
         metrics: those of the last validation: "loss" and the Task's own.
         plan: the one in use, which may have been tightened since the start.
         peak_memory: the most bytes in use since this start, counted as a budget is.
+        expected_memory: the peak that the planner predicted, if it was asked.
     """
 
     task: Task
@@ -33,6 +34,7 @@ class Run:
     losses: list[float] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     peak_memory: int = 0
+    expected_memory: int | None = None
     stopping: bool = False
 
     @property

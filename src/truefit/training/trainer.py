@@ -17,7 +17,6 @@ from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.objective import Objective
-from truefit.memory import heap
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.choice import Choice
 from truefit.planner.steward import Steward
@@ -95,7 +94,9 @@ class Trainer:
                     steward.watch(stack.enter_context(closing(source)), limit or None)
                     meter.count_workers |= source.workers > 0
             steps = limits.stated_steps(train)
-            display.say(_choose(steward, plan, train, steps).headline())
+            choice = _choose(steward, plan, train, steps)
+            run.expected_memory = choice.footprint.total if choice.footprint else None
+            display.say(choice.headline())
             display.start(run, steps)
             Loop(run, engine, steward, train, val, limits, self.callbacks, display, meter).go()
         run.peak_memory = meter.peak
@@ -128,7 +129,6 @@ class Trainer:
     def _enter_device(self, stack: ExitStack, task: Task, source: Source) -> PeakMeter:
         """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
         meter = stack.enter_context(PeakMeter(self.device))
-        stack.enter_context(heap.capped(self.device, parse_memory(self.memory)))
         stack.enter_context(randomness.aside(self.device))
         stack.enter_context(placed(task, self.device))
         randomness.seed_all(task.seed, self.device)

@@ -1,0 +1,156 @@
+"""Tasks with random weights and data, of a size that takes one or two gigabytes in a plain loop."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset, default_collate
+
+import truefit
+
+
+def _classifier(model: nn.Module, shape: tuple[int, ...], batch_size: int) -> truefit.Task:
+    data = TensorDataset(torch.randn(2 * batch_size, *shape), torch.randint(10, (2 * batch_size,)))
+    return truefit.Task(model, data, loss=F.cross_entropy, batch_size=batch_size, shuffle=False, optimizer=_adamw)
+
+
+def _text(model: nn.Module, batch_size: int, length: int) -> truefit.Task:
+    rows = []
+    for _ in range(2 * batch_size):
+        mask = torch.arange(length) < torch.randint(length // 4, length + 1, ())
+        tokens = torch.randint(1, model.config.vocab_size, (length,)) * mask
+        rows.append({"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)})
+    return truefit.Task(model, rows, batch_size=batch_size, shuffle=False, optimizer=_adamw)
+
+
+def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=1e-4)
+
+
+def mlp() -> truefit.Task:
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(12)]
+    return _classifier(nn.Sequential(nn.Linear(32, 256), *blocks, nn.Linear(256, 10)), (32,), 16384)
+
+
+def convnet() -> truefit.Task:
+    blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU()) for _ in range(8)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
+    return _classifier(nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), *blocks, *head), (3, 64, 64), 128)
+
+
+def resnet() -> truefit.Task:
+    import transformers
+
+    config = transformers.ResNetConfig(
+        embedding_size=32, hidden_sizes=[64, 128, 256, 512], depths=[4, 4, 4, 4], num_labels=10
+    )
+    return _classifier(transformers.ResNetForImageClassification(config), (3, 128, 128), 96)
+
+
+def vit(layers: int = 6, image_size: int = 112) -> truefit.Task:
+    import transformers
+
+    sizes = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768, "num_hidden_layers": layers}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(**sizes, image_size=image_size, num_labels=10)
+    )
+    return _classifier(model, (3, image_size, image_size), 64 if image_size == 224 else 128)
+
+
+def gpt2() -> truefit.Task:
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8000, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+    return _text(transformers.GPT2LMHeadModel(config), 24, 128)
+
+
+def bert() -> truefit.Task:
+    import transformers
+
+    sizes = {"hidden_size": 128, "num_hidden_layers": 6, "num_attention_heads": 4, "intermediate_size": 512}
+    return _text(transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=4000, **sizes)), 32, 128)
+
+
+def t5() -> truefit.Task:
+    import transformers
+
+    sizes = {"d_model": 128, "d_kv": 32, "d_ff": 512, "num_layers": 3, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=4000, decoder_start_token_id=0, **sizes)
+    return _text(transformers.T5ForConditionalGeneration(config), 24, 96)
+
+
+def graph() -> truefit.Task:
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader
+    from torch_geometric.nn import GATConv
+
+    class Network(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = nn.ModuleList(GATConv(64, 16, heads=4) for _ in range(10))
+            self.head = nn.Linear(64, 10)
+
+        def forward(self, graphs: Data) -> torch.Tensor:
+            nodes = graphs.x
+            for layer in self.layers:
+                nodes = nodes + layer(nodes, graphs.edge_index).tanh()
+            return self.head(nodes)
+
+    graphs = [
+        Data(torch.randn(300, 64), torch.randint(300, (2, 3000)), y=torch.randint(10, (300,))) for _ in range(2 * 48)
+    ]
+    loader = DataLoader(graphs, 48)
+    return truefit.Task(Network(), loader, step=lambda model, b: F.cross_entropy(model(b), b.y), optimizer=_adamw)
+
+
+WORKLOADS: dict[str, Callable[[], truefit.Task]] = {
+    build.__name__: build for build in (mlp, convnet, resnet, vit, gpt2, bert, t5, graph)
+} | {"vit224": lambda: vit(image_size=224)}
+
+
+def build(name: str) -> truefit.Task:
+    torch.manual_seed(0)
+    return WORKLOADS[name]()
+
+
+def plain_loop(task: Any, steps: int) -> tuple[list[float], list[float]]:
+    """The losses and the seconds of a hand-written loop's updates, on the data in order."""
+    model, data = task.model.train(), task.train_data
+    if not isinstance(data, torch.utils.data.DataLoader):
+        data = torch.utils.data.DataLoader(data, task.batch_size, collate_fn=task.collate or default_collate)
+    optimizer = task.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+    losses, seconds = [], []
+    while len(losses) < steps:
+        for batch in data:
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            if task.loss:
+                output = model(batch[0])
+                loss = task.loss(getattr(output, "logits", output), batch[1])
+            else:
+                loss = task.step(model, batch) if task.step else model(**batch).loss
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            seconds.append(time.perf_counter() - start)
+            if len(losses) == steps:
+                break
+    return losses, seconds
+
+
+class Stopwatch(truefit.Callback):
+    """The seconds of each update, and those before the first."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self._last = time.perf_counter()
+
+    def on_start(self, run: truefit.Run) -> None:
+        self.planning, self._last = time.perf_counter() - self._last, time.perf_counter()
+
+    def on_update(self, run: truefit.Run) -> None:
+        self.seconds.append(time.perf_counter() - self._last)
+        self._last = time.perf_counter()
