@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -43,7 +44,7 @@ class Engine:
         """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
         self.task, self.device = task, device
         self.optimizer = optimizer or build_optimizer(task)
-        self.scheduler = build_scheduler(task, self.optimizer, total_steps) if total_steps else None
+        self.scheduler: Any = build_scheduler(task, self.optimizer, total_steps) if total_steps else None
         if isinstance(self.scheduler, ReduceLROnPlateau) and task.val_data is None:
             raise ConfigError("ReduceLROnPlateau follows the validation loss. Give the Task val_data.")
         self.gradients = Gradients(task.model, self.optimizer)
@@ -67,6 +68,26 @@ class Engine:
         self._evaluator = Evaluator(self.task, plan, self.device)
         self.splitter = Splitter(self._objective, plan)
         self._first_step = self.steps + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next update depends on, beside the model, the optimizer and the generators."""
+        return {
+            "steps": self.steps,
+            "plan": self.plan.to_json(),
+            "scheduler": self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None,
+            "scale": asdict(self.scale),
+            "splitter": self.splitter.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The plan stays as it is. If it splits batches as the saved one did, so will this Engine, to the bit."""
+        self.steps, self.scale = state["steps"], LossScale(**state["scale"])
+        self._first_step = self.steps + 1
+        if state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        saved = Plan.from_json(state["plan"])
+        if (saved.micro_batch, saved.exact) == (self.plan.micro_batch, self.plan.exact):
+            self.splitter.load_state_dict(state["splitter"])
 
     def twin(self, plan: Plan) -> "Engine":
         """An Engine for probes, whose trials leave this one's checks and scale as they are."""

@@ -22,8 +22,10 @@ from truefit.memory.footprint import Footprint
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
 
-# What an allocator keeps beyond the peak of the blocks that it recycles, as a share of that peak.
-_SLACK, _GPU_SLACK = 0.75, 0.1
+# The holes in a heap, as shares of the peak of the blocks that it recycles and of all that a pass allocates in them.
+# Fitted to the workloads of the benchmarks. No budget depends on them where the heap can be capped.
+_HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_IN_PIECES, _MOST_HOLES = 0.24, 0.045, 0.21, 3
+_GPU_HOLES = 0.1
 _MARGIN_SHARE, _MARGIN = 0.02, 12_000_000
 _WORKER = 40_000_000  # a forked loader's own pages
 _PAGE = 4096
@@ -31,11 +33,11 @@ _PAGE = 4096
 
 @dataclass(frozen=True)
 class _Phase:
-    """One moment that may be the peak. `recycled` bytes are in blocks that the allocator keeps when they are freed."""
+    """One moment that may be the peak. `holes` are the freed bytes that the allocator keeps."""
 
     gradients: float
     activations: float
-    recycled: float
+    holes: float
 
     @property
     def size(self) -> float:
@@ -99,7 +101,6 @@ class Forecast:
         gradients = max(phase.gradients for phase in phases)
         phases += [_Phase(gradients, self._optimizer.temporary, 0), _Phase(0, batch, 0)]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
-        recycled = max(phase.recycled for phase in phases)
         footprint = Footprint(
             runtime=self._runtime_share(),
             weights=self._weights,
@@ -111,7 +112,7 @@ class Forecast:
             returned=0,
             bound=0,
         )
-        slack = round(recycled * (_SLACK if self._device.type == "cpu" else _GPU_SLACK))
+        slack = round(max(phase.holes for phase in phases))
         bound = round(footprint.total * (1 + _MARGIN_SHARE)) + _MARGIN
         if not heap.is_adjustable(self._device):
             return replace(footprint, allocator=slack, bound=bound + 2 * slack)
@@ -153,15 +154,17 @@ class Forecast:
                 phases.append(_Phase(0, 2 * whole.output[0] + loss.max() - loss[0], 0))
                 live = live + 3 * whole.output[0]
             at = int((live + gradients).argmax())
-            phases += [_Phase(gradients[at], live[at], self._recycled(trace, plan)), _Phase(gradients[-1], 0, 0)]
+            phases += [_Phase(gradients[at], live[at], self._holes(trace, plan, split)), _Phase(gradients[-1], 0, 0)]
         return phases
 
-    def _recycled(self, trace: Trace, plan: Plan) -> float:
+    def _holes(self, trace: Trace, plan: Plan, split: bool) -> float:
         if self._device.type != "cpu":
-            return trace.peak()
+            return _GPU_HOLES * trace.peak()
         threshold = heap.THRESHOLDS[plan.heap if heap.is_adjustable(self._device) else None]
         gradients = sum(p.nbytes for p in self._trained if p.nbytes < threshold) if trace.gradients[-1] else 0
-        return float(trace.live(below=threshold).max()) + gradients
+        peak, turnover = trace.live(below=threshold).max() + gradients, trace.size[trace.size < threshold].sum()
+        by_turnover = _HOLES_BY_TURNOVER_IN_PIECES if split else _HOLES_BY_TURNOVER
+        return float(min(_HOLES_BY_PEAK * peak + by_turnover * turnover, _MOST_HOLES * peak))
 
     def _accumulator_width(self) -> int:
         """16-bit gradients add up in float32, beside those of the piece in hand."""

@@ -14,7 +14,7 @@ from truefit.engine.probes import trial
 from truefit.memory import heap
 from truefit.memory.trace import Trace
 
-_REFAULTED = 0.5  # of what is allocated, when the heap can keep no hole
+_REFAULTED = 0.35  # of what is allocated, when the heap can keep no hole
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Rates:
 def _rates(device: torch.device) -> _Rates:
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return _Rates(6e-6, 14e-6, 6e10 * threads, 1e10 * threads**0.5, 2.5e9, 1e6 * threads)
+        return _Rates(8e-6, 2.5e-5, 8e10 * threads, 1.8e10 * threads**0.5, 2.3e9, 1e6 * threads)
     return _Rates(1e-5, 2e-5, 2e13, 8e11, float("inf"), 2e8)
 
 

@@ -1,5 +1,7 @@
 """Choosing how a Task's batches are split: the first method that passes the check, or a refusal."""
 
+from typing import Any
+
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import warn
 from truefit.core.plan import Plan
@@ -31,11 +33,21 @@ class Splitter:
         self._restudied: int | None = None
         self._start = 0
         self._check_rows = plan.check_rows
-        self.checks = 0
+        self.checks = self._refusals = 0
 
     @property
     def method(self) -> Method:
         return self._methods[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been learned that changes the order of sums, and so the last bits of later updates."""
+        return {"refusals": self._refusals, "count_first": getattr(self.method, "count_first", False)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        while self._refusals < state["refusals"] and (self._methods[1:] or self._inexact):
+            self._move_on()
+        if isinstance(self.method, ByTerms):
+            self.method.count_first = state["count_first"]
 
     def begin(self, *, check: bool) -> None:
         """Starts on a new update or validation."""
@@ -74,14 +86,18 @@ class Splitter:
             self._due = True
             return
         self._due, self._restudied = True, None
-        if len(self._methods) > 1:
-            del self._methods[0]
-            return
-        assert isinstance(error, Unsplittable)
-        if not self._inexact:
-            raise Unsplittable(error.cause, f"{error.remedy} {_WAYS_OUT}".strip()) from None
-        warn(f"exact=False: the batch is split although {error.cause}. The update is not that of the whole batch.")
-        self._methods, self._inexact = self._inexact, []
+        if len(self._methods) == 1:
+            assert isinstance(error, Unsplittable)
+            if not self._inexact:
+                raise Unsplittable(error.cause, f"{error.remedy} {_WAYS_OUT}".strip()) from None
+            warn(f"exact=False: the batch is split although {error.cause}. The update is not that of the whole batch.")
+        self._move_on()
+
+    def _move_on(self) -> None:
+        self._refusals += 1
+        del self._methods[0]
+        if not self._methods:
+            self._methods, self._inexact = self._inexact, []
 
     def _samples(self, batch: Batch, rows: int) -> list[Batch]:
         """Runs of a few rows, from all over the batch. A later one is needed if the first has no target."""

@@ -31,7 +31,7 @@ class ByTerms(Method):
         self._trust_total = trust_total
         self._growth: dict[Any, dict[int, set[Growth]]] = {}
         self._blind = False
-        self._count_first = False
+        self.count_first = False
 
     def study(self, sample: Batch | None) -> None:
         self._blind = sample is None
@@ -58,12 +58,12 @@ class ByTerms(Method):
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
         start = Snapshot(modules_of(self.objective.task), self.objective.device)
         weights = None
-        if self._count_first:
+        if self.count_first:
             weights = self._solve(pieces).weights
             start.restore()
         solution, done = self._sweep(pieces, gradients, scale, weights)
         if not done:
-            self._count_first = True
+            self.count_first = True
             start.restore()
             gradients.clear()
             solution, done = self._sweep(pieces, gradients, scale, solution.weights)

@@ -1,0 +1,56 @@
+"""A plain loop beside truefit under a budget: peak memory from outside, time an update, and the losses.
+
+python benchmarks/budget.py [vit224 | finetune_vit]
+"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from outside import run_fresh
+
+JOBS = {"vit224": ("1GB", 6), "finetune_vit": ("3GB", 6)}
+
+
+def child(name: str, side: str) -> None:
+    import workloads
+
+    import truefit
+
+    memory, steps = JOBS[name]
+    if name == "finetune_vit":
+        sys.path.append(str(Path(__file__).parents[1] / "examples"))
+        import finetune_vit
+
+        task = finetune_vit.task()
+        task.shuffle = False
+    else:
+        task = workloads.build(name)
+    if side == "plain":
+        losses, seconds = workloads.plain_loop(task, steps)
+        print(json.dumps({"losses": losses, "seconds": seconds, "plan": "a plain loop"}))
+        return
+    stopwatch = workloads.Stopwatch()
+    trainer = truefit.Trainer(
+        max_steps=steps, memory=memory, callbacks=[stopwatch], limit_val_batches=1, progress=False
+    )
+    run = trainer.fit(task)
+    print(json.dumps({"losses": run.losses, "seconds": stopwatch.seconds, "plan": f"{run.plan} in {memory}"}))
+
+
+def main(name: str) -> None:
+    plain, planned = (run_fresh(__file__, name, side) for side in ("plain", "truefit"))
+    for result in (plain, planned):
+        ratio = statistics.median(result["seconds"][2:]) / statistics.median(plain["seconds"][2:])
+        print(f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time an update")
+        print("  losses", *(f"{loss:.6f}" for loss in result["losses"]))
+    difference = max(abs(a - b) for a, b in zip(plain["losses"], planned["losses"], strict=True))
+    print(f"largest difference in a loss: {difference:.1e}")
+
+
+if __name__ == "__main__":
+    if sys.argv[2:]:
+        child(*sys.argv[1:])
+    else:
+        main(sys.argv[1] if sys.argv[1:] else "vit224")
