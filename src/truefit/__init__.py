@@ -18,10 +18,13 @@ from truefit.core.errors import (
 from truefit.core.plan import Plan
 
 if TYPE_CHECKING:
+    from truefit.checkpoint.loading import load_weights
     from truefit.core.task import Task
     from truefit.parity.report import Report
     from truefit.parity.verification import verify
     from truefit.planner.search import find_plan
+    from truefit.training.callbacks import EarlyStopping, WeightAverage
+    from truefit.training.logs import TensorBoard
     from truefit.training.run import Callback, Run
     from truefit.training.trainer import Trainer
 
@@ -32,28 +35,36 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "DataError",
+    "EarlyStopping",
     "NonFiniteError",
     "Plan",
     "PlanError",
     "Report",
     "Run",
     "Task",
+    "TensorBoard",
     "Trainer",
     "TruefitError",
     "TruefitWarning",
+    "WeightAverage",
     "WorkerError",
     "find_plan",
+    "load_weights",
     "verify",
 ]
 
 # Whatever needs torch is imported on first use, so that `truefit --help` answers at once.
 _HOMES = {
     "Callback": "training.run",
+    "EarlyStopping": "training.callbacks",
     "Report": "parity.report",
     "Run": "training.run",
     "Task": "core.task",
+    "TensorBoard": "training.logs",
     "Trainer": "training.trainer",
+    "WeightAverage": "training.callbacks",
     "find_plan": "planner.search",
+    "load_weights": "checkpoint.loading",
     "verify": "parity.verification",
 }
 _PUBLIC_MODULES = ("data", "models")

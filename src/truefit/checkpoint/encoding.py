@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core.errors import CheckpointError
+from truefit.core.torch_private import sparse_parts
 
 Node = Any  # what `json.dumps` takes
 Place = tuple[Any, ...]  # a name for the whole, then the keys that lead to a value
@@ -161,7 +162,7 @@ def _leaf(value: Any, place: Place) -> Node:
 def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.is_sparse:
         # Not coalesced first: adding up repeated entries now would round the next updates differently.
-        return tensor._indices(), tensor._values()
+        return sparse_parts(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from truefit.checkpoint.catalog import Catalog
+from truefit.checkpoint.checkpoint import Checkpoint
 from truefit.checkpoint.files import Files
 from truefit.checkpoint.folder import RunFolder
 from truefit.core.errors import CheckpointError, ConfigError
@@ -21,6 +22,12 @@ def load_weights(model: nn.Module, run_dir: str | PathLike[str], which: str | in
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    checkpoint = find_checkpoint(run_dir, which)
+    checkpoint.restore_model(model)
+    return checkpoint.step
+
+
+def find_checkpoint(run_dir: str | PathLike[str], which: str | int) -> Checkpoint:
     if not isinstance(run_dir, str | PathLike):
         raise ConfigError(f"run_dir must be a path, not {run_dir!r}.")
     if which not in ("last", "best") and (isinstance(which, bool) or not isinstance(which, Integral)):
@@ -29,6 +36,4 @@ def load_weights(model: nn.Module, run_dir: str | PathLike[str], which: str | in
     catalog = Catalog(folder, Files())
     if not catalog.paths:
         raise CheckpointError(f"There is no checkpoint in {folder.checkpoints}. Give the run_dir that the Trainer had.")
-    checkpoint = catalog.newest() if which == "last" else catalog.best() if which == "best" else catalog.at(int(which))
-    checkpoint.restore_model(model)
-    return checkpoint.step
+    return catalog.newest() if which == "last" else catalog.best() if which == "best" else catalog.at(int(which))

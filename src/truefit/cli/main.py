@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -44,6 +45,8 @@ def fit(
     memory: Memory = None,
     epochs: Annotated[int | None, typer.Option(min=0, help="Stop after so many epochs. Default: 1.")] = None,
     steps: Annotated[int | None, typer.Option(min=0, help="Stop after so many updates.")] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="Save checkpoints here, and resume from them.")] = None,
+    checkpoint_every: Annotated[int | None, typer.Option(min=1, help="Updates. Default: ten minutes.")] = None,
     plan: PlanText = None,
     device: Device = "auto",
     devices: Devices = 1,
@@ -54,7 +57,15 @@ def fit(
     from truefit.training.progress import format_metrics
     from truefit.training.trainer import Trainer
 
-    trainer = Trainer(max_epochs=epochs, max_steps=steps, memory=budget, device=device, devices=devices)
+    trainer = Trainer(
+        max_epochs=epochs,
+        max_steps=steps,
+        memory=budget,
+        device=device,
+        devices=devices,
+        run_dir=run_dir,
+        checkpoint_every=checkpoint_every,
+    )
     run = trainer.fit(task, given)
     print(f"steps {run.steps}" + (f"  loss {run.losses[-1]:.4g}" if run.losses else ""))
     if run.metrics:

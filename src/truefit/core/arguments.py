@@ -3,6 +3,8 @@
 import math
 import re
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from truefit.core.errors import ConfigError
@@ -30,6 +32,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def folder_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | PathLike) or value == "":
+        raise ConfigError(f"{name} must be the path of a folder, not {value!r}.")
+    return Path(value).expanduser().absolute()
 
 
 def parse_memory(memory: float | str | None) -> int | None:

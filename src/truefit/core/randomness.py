@@ -29,6 +29,16 @@ class RandomState:
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), device, accelerator)
 
+    def to_dict(self) -> dict[str, Any]:
+        states = {"python": self.python, "numpy": self.numpy, "host": self.host, "accelerator": self.accelerator}
+        return states | {"device": self.device.type}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any], device: torch.device) -> Self:
+        """The state of another kind of device is left out."""
+        accelerator = saved["accelerator"] if saved["device"] == device.type else None
+        return cls(saved["python"], saved["numpy"], saved["host"], device, accelerator)
+
     def host_draws_since(self, earlier: Self) -> bool:
         """Whether Python's or NumPy's generator has moved."""
         same_numpy = all(map(np.array_equal, self.numpy, earlier.numpy))

@@ -54,10 +54,15 @@ def operator_name(op: Any) -> str:
     return op.overloadpacket.__name__ if hasattr(op, "overloadpacket") else ""
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values as they are stored. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     """The memory behind a tensor, where its layout shows it."""
     if tensor.is_sparse:
-        return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
+        return [part.untyped_storage() for part in sparse_parts(tensor)]
     return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
 
 

@@ -117,6 +117,12 @@ class Source:
         else:
             yield from map(self.load, self.jobs(epoch, start))
 
+    def order_name(self) -> str:
+        order = self._order(0) if self.indexed else None
+        return (
+            "as it is" if isinstance(order, range | None) else "shuffled" if torch.is_tensor(order) else "a sampler's"
+        )
+
     def is_last(self, batch: Batch, number: int) -> bool:
         """Whether the epoch is known to end with this batch, counted from 1, without reading on."""
         if self.batch_size is None:

@@ -7,18 +7,18 @@ from typing import Any, Self
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.core.batch import Batch
-from truefit.core.errors import ConfigError, NonFiniteError, PlanError
+from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of
-from truefit.core.task import Task, build_optimizer, build_scheduler
+from truefit.core.task import Task, build_optimizer
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.objective import Objective
 from truefit.engine.recompute import InputChanged, Recomputer
 from truefit.engine.scaling import LossScale
+from truefit.engine.schedule import Schedule
 from truefit.engine.split.formula import has_no_target
 from truefit.engine.split.method import Method
 from truefit.engine.split.splitter import Splitter
@@ -44,15 +44,21 @@ class Engine:
         """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
         self.task, self.device = task, device
         self.optimizer = optimizer or build_optimizer(task)
-        self.scheduler: Any = build_scheduler(task, self.optimizer, total_steps) if total_steps else None
-        if isinstance(self.scheduler, ReduceLROnPlateau) and task.val_data is None:
-            raise ConfigError("ReduceLROnPlateau follows the validation loss. Give the Task val_data.")
+        self._schedule = Schedule(task, self.optimizer, total_steps)
         self.gradients = Gradients(task.model, self.optimizer)
         self.scale = LossScale()
         self.steps = 0
         self._modules = modules_of(task)
         self._recomputer = Recomputer(task.model, device)
         self.use(plan)
+
+    @property
+    def scheduler(self) -> Any:
+        return self._schedule.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self._schedule.scheduler = scheduler
 
     @classmethod
     def for_evaluation(cls, task: Task, plan: Plan, device: torch.device) -> Self:
@@ -74,7 +80,7 @@ class Engine:
         return {
             "steps": self.steps,
             "plan": self.plan.to_json(),
-            "scheduler": self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None,
+            "scheduler": self._schedule.state_dict(),
             "scale": asdict(self.scale),
             "splitter": self.splitter.state_dict(),
         }
@@ -83,8 +89,7 @@ class Engine:
         """The plan stays as it is. If it splits batches as the saved one did, so will this Engine, to the bit."""
         self.steps, self.scale = state["steps"], LossScale(**state["scale"])
         self._first_step = self.steps + 1
-        if state["scheduler"] is not None:
-            self.scheduler.load_state_dict(state["scheduler"])
+        self._schedule.load_state_dict(state["scheduler"])
         saved = Plan.from_json(state["plan"])
         if (saved.micro_batch, saved.exact) == (self.plan.micro_batch, self.plan.exact):
             self.splitter.load_state_dict(state["splitter"])
@@ -130,8 +135,7 @@ class Engine:
         self.steps += 1
         if self.plan.precision == "fp16":
             self.scale.succeed()
-        if self.task.scheduler_interval == "update":
-            self._step_scheduler()
+        self._schedule.after_update()
 
     def rehearse(self, piece: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> bool:
         """One piece's passes, to measure them. False says that something has been adjusted, and they did not count."""
@@ -166,17 +170,7 @@ class Engine:
 
     def end_epoch(self, metrics: dict[str, Any] | None) -> None:
         """`metrics` are those of the epoch's validation, if it had one."""
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            if metrics is not None:
-                # A schedule that waits for a figure to rise cannot mean the loss.
-                others = [name for name in metrics if name != "loss"]
-                self.scheduler.step(metrics[others[0] if self.scheduler.mode == "max" and others else "loss"])
-        elif self.task.scheduler_interval == "epoch":
-            self._step_scheduler()
-
-    def _step_scheduler(self) -> None:
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+        self._schedule.after_epoch(metrics)
 
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""

@@ -56,4 +56,4 @@ def explain_plan(
             steward.watch(train)
             if task.val_data is not None:
                 steward.watch(Source(task, validation=True))
-            return steward.plan(steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)
+            return steward.choose(None, steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
@@ -21,6 +22,8 @@ from truefit.planner.choice import Choice
 from truefit.planner.planner import Planner
 from truefit.planner.shortfall import over_budget
 from truefit.planner.survey import survey
+
+_SAME_RUNTIME = 0.02  # of the budget: growth that the margin of a forecast covers
 
 
 class Steward:
@@ -40,7 +43,10 @@ class Steward:
         self._guarding, self._own_plan = True, True
         self._refusal: Unsplittable | None = None
         self._before_split: Plan | None = None
+        self._given: Plan | None = None
         self._allocator = ExitStack()
+        heap.release(engine.device)
+        self._resident = gauge.used(engine.device)
 
     def close(self) -> None:
         self._allocator.close()
@@ -49,48 +55,39 @@ class Steward:
         """Adds data that the plan must be sized for, up to `limit` batches of it."""
         self._sources.append((source, limit))
 
-    def plan(self, steps: int) -> Choice:
-        """Searches for a plan, and adopts it."""
-        started = time.monotonic()
-        with self._planning() as (forecast, planner):
-            batch = self._survey(forecast)
-            if not self.has_stated_budget and forecast.fits(self._base):
-                choice = Choice(
-                    self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base)
-                )
-            else:
-                choice = planner.choose(batch, steps, started=started)
-        self._adopt(choice.plan)
-        return choice
+    def choose(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None = None) -> Choice:
+        """Adopts the user's plan, or else one of its own for so many steps, or the one of the `saved` state."""
+        self._given = plan
+        if plan is not None:
+            self._own_plan, self._guarding = False, self.has_stated_budget
+        grown = saved is not None and self._resident > saved["resident"] + _SAME_RUNTIME * self.budget
+        if saved is not None and saved["request"] == self._request() and not grown:
+            self._trusted, self._resident = [Demand.of_shape(shape) for shape in saved["largest"]], saved["resident"]
+            self._adopt(Plan.from_json(saved["plan"]))
+            return Choice(self._engine.plan, "It is the one that this run was using.")
+        if plan is not None:
+            return self._accept(plan)
+        if not self.has_stated_budget and self._plain_is_sure(self._sources[0][0].first()):
+            return Choice(self._base, "A plain loop fits in what is free.")
+        return self._find(steps)
 
-    def accept(self, plan: Plan) -> Choice:
-        """Adopts the user's plan, unless it would exceed a stated budget."""
-        self._own_plan, self._guarding = False, self.has_stated_budget
-        choice = Choice(plan, "It was given.")
-        if self.has_stated_budget:
-            with self._planning() as (forecast, planner):
-                batch = self._survey(forecast)
-                lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
-                if batch is not None and (plan.micro_batch or batch.rows) < batch.rows and forecast.fits(lean):
-                    planner.learn_method(batch, plan)
-                if not forecast.fits(plan):
-                    if not forecast.fits(lean):
-                        raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
-                    choice = Choice(lean, "It was given, and fits once freed memory goes back to the system.")
-                choice = replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
-        self._adopt(choice.plan)
-        return choice
+    def reconsider(self, choice: Choice) -> Choice:
+        """The same choice, unless the process has grown since it was made and it no longer fits."""
+        if choice.footprint is None or self._search is None:
+            return choice
+        with self._planning() as (forecast, _):
+            forecast.take_stock()
+            footprint = forecast.footprint(choice.plan)
+        if footprint is not None and footprint.bound <= self.budget + _SAME_RUNTIME * self.budget / 2:
+            return replace(choice, footprint=footprint)
+        return self._find(0) if self._given is None else self._accept(self._given)
 
-    def resume(self, plan: Plan, largest: list[list[int]]) -> Choice:
-        """Adopts the plan of an earlier start under the same budget, which was sized for the `largest` batches."""
-        self._trusted += [Demand.of_shape(shape) for shape in largest]
-        self._adopt(plan)
-        return Choice(plan, "It is the one that this run was using.")
+    def state_dict(self) -> dict[str, Any]:
+        largest = [demand.shape() for demand in self._known()]
+        plan = self._engine.plan.to_json()
+        return {"request": self._request(), "plan": plan, "resident": self._resident, "largest": largest}
 
-    def largest(self) -> list[list[int]]:
-        return [demand.shape() for demand in self._known()]
-
-    def plain_is_sure(self, batch: Batch) -> bool:
+    def _plain_is_sure(self, batch: Batch) -> bool:
         return not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget)
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
@@ -98,7 +95,7 @@ class Steward:
         if not self._guarding or any(demand.covers(batch, validation=validation) for demand in self._known()):
             return False
         demand = Demand(batch, validation=validation)
-        if self.plain_is_sure(batch):
+        if self._plain_is_sure(batch):
             self._trusted = [*(d for d in self._trusted if not demand.covers(d, validation=d.validation)), demand]
             return False
         with self._planning() as (forecast, planner):
@@ -145,6 +142,45 @@ class Steward:
                 "samples, train less of the model, or give it more memory."
             ) from error
         self._tighten(replace(plan, recompute=True), "Out of memory")
+
+    def _find(self, steps: int) -> Choice:
+        started = time.monotonic()
+        with self._planning() as (forecast, planner):
+            batch = self._survey(forecast)
+            if not self.has_stated_budget and forecast.fits(self._base):
+                choice = Choice(
+                    self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base)
+                )
+            else:
+                choice = planner.choose(batch, steps, started=started)
+        self._adopt(choice.plan)
+        return choice
+
+    def _accept(self, plan: Plan) -> Choice:
+        """Adopts the user's plan, unless it would exceed a stated budget."""
+        choice = Choice(plan, "It was given.")
+        if self.has_stated_budget:
+            with self._planning() as (forecast, planner):
+                batch = self._survey(forecast)
+                lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
+                if batch is not None and (plan.micro_batch or batch.rows) < batch.rows and forecast.fits(lean):
+                    planner.learn_method(batch, plan)
+                if not forecast.fits(plan):
+                    if not forecast.fits(lean):
+                        raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
+                    choice = Choice(lean, "It was given, and fits once freed memory goes back to the system.")
+                choice = replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
+        self._adopt(choice.plan)
+        return choice
+
+    def _request(self) -> list[Any]:
+        """What a plan is an answer to."""
+        return [
+            self._given and self._given.to_json(),
+            self.budget if self.has_stated_budget else None,
+            self._engine.device.type,
+            [source.workers for source, _ in self._sources] if self.has_stated_budget else None,
+        ]
 
     @contextmanager
     def _planning(self) -> Iterator[tuple[Forecast, Planner]]:

@@ -16,6 +16,7 @@ class Limits:
     steps: int | None
     train_batches: int | None
     val_batches: int | None
+    validate_every: int | None
 
     def reached(self, epochs: int, steps: int) -> bool:
         return (self.epochs is not None and epochs >= self.epochs) or (self.steps is not None and steps >= self.steps)

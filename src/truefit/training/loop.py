@@ -1,20 +1,33 @@
-"""The training loop: fetch, update, report, validate."""
+"""The training loop: fetch, update, report, validate, save."""
 
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from truefit.core import randomness
+from truefit.core import randomness, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError, warn
+from truefit.core.randomness import RandomState
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.steward import Steward
 from truefit.training import supervised
+from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
+from truefit.training.saving import Saver, callbacks_state, restore_callbacks
+
+
+@dataclass
+class _Place:
+    """Where the loop is, beside the Run's steps and epochs."""
+
+    batch: int = 0  # the next one of the epoch
+    epoch_to_close: bool = False  # its last update is made, but not its validation and scheduler step
+    validated_at: int | None = None
 
 
 @dataclass
@@ -28,72 +41,146 @@ class Loop:
     callbacks: Sequence[Callback]
     display: Display
     meter: PeakMeter
+    interrupts: Interrupts
+    saver: Saver | None
+    _place: _Place = field(default_factory=_Place)
+    _random: RandomState | None = None
+    _saved: Any = None  # the steps and place of the last save
+    _skipped: bool = False
 
-    def __post_init__(self) -> None:
-        self._batch = 0  # the next one of the epoch
-        self._validated_at: int | None = None
-        self._skipped = False
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        run = self.run
+        self.engine.load_state_dict(state["engine"])
+        run.steps, run.epoch, run.losses, run.metrics = self.engine.steps, *(state[k] for k in _OF_THE_RUN)
+        self._place = _Place(**state["place"])
+        self._random = RandomState.from_dict(state["random"], self.engine.device)
+        self._saved = self._progress()
+        if self.train.stateful and state["data"] is not None:
+            self.train.dataset.load_state_dict(state["data"])
+        restore_callbacks(self.callbacks, state["callbacks"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next update depends on, beside the model and the optimizer."""
+        return {
+            **{key: getattr(self.run, key) for key in _OF_THE_RUN},
+            "engine": self.engine.state_dict(),
+            "steward": self.steward.state_dict(),
+            "place": asdict(self._place),
+            "random": RandomState.capture(self.engine.device).to_dict(),
+            "data": self.train.dataset.state_dict() if self.train.stateful else None,
+            "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.callbacks)),
+        }
+
+    def start(self) -> None:
+        self._call("on_start")
 
     def go(self) -> None:
-        run = self.run
-        self._call("on_start")
-        randomness.seed_all(run.task.seed, self.engine.device)
-        while not self._finished():
-            self._epoch()
-        self._validate()
+        randomness.seed_all(self.run.task.seed, self.engine.device)
+        if self._random is not None:
+            self._random.restore()
+        try:
+            self._catch_up()
+            while not self._finished():
+                self._epoch()
+            # This validation is no part of a run that goes further, so the state is saved as it was before it.
+            state = self.state_dict() if self.saver else None
+            self._validate()
+        except Interrupted:
+            self._save()
+            self.display.say(f"Saved step {self.run.steps}. Run again to resume.", always=True)
+            raise
+        self._save(state)
         self._call("on_end")
 
     def _finished(self) -> bool:
         return self.run.stopping or self.limits.reached(self.run.epoch, self.run.steps)
 
     def _epoch(self) -> None:
-        run, start, steps = self.run, self._batch, self.run.steps
+        run, place, steps = self.run, self._place, self.run.steps
+        start, limit = place.batch, self.limits.train_batches
         with closing(self.train.batches(run.epoch, start)) as batches:
-            while self._batch != self.limits.train_batches and (batch := next(batches, None)) is not None:
+            while (limit is None or place.batch < limit) and (batch := self._fetch(batches)) is not None:
                 self._update(batch)
-                last = self.train.is_last(batch, self._batch) or self._batch == self.limits.train_batches
+                last = self.train.is_last(batch, place.batch) or place.batch == limit
                 del batch
                 if last:
                     break
+                self._catch_up()
                 if self._finished():
                     return
-        if self._batch == 0 and self.limits.train_batches != 0:
+        if place.batch == 0 and limit != 0:
             raise self.train.no_batch_error(run.epoch)
         if start == 0 and run.steps == steps and self.limits.epochs is None:
             raise DataError("A whole epoch had no batch with a target, so max_steps would never be reached.")
-        run.epoch, self._batch = run.epoch + 1, 0
-        self._validate()
-        self.engine.end_epoch(run.metrics if self.val else None)
+        run.epoch, place.batch, place.epoch_to_close = run.epoch + 1, 0, True
+        self._catch_up()
+
+    def _fetch(self, batches: Iterator[Batch]) -> Batch | None:
+        try:
+            return next(batches, None)
+        except RuntimeError:
+            self.interrupts.check()  # the signal has ended the loader's workers too
+            raise
 
     def _update(self, batch: Batch) -> None:
         run = self.run
         loss = supervised.compute(self.engine, self.steward, batch)
-        self._batch += 1
+        self._place.batch += 1
         if loss is None:
             if not self._skipped:
-                warn(f"Batch {self._batch} of epoch {run.epoch + 1} has no target. It is skipped, as any such will be.")
+                warn(f"Batch {self._place.batch} of epoch {run.epoch + 1} has no target. All such are skipped.")
             self._skipped = True
             return
-        self.engine.apply()
+        run.lr = float(self.engine.optimizer.param_groups[0].get("lr") or 0)
+        supervised.apply(self.engine)
         run.steps = self.engine.steps
         run.losses.append(loss)
         self._call("on_update")
         self.engine.gradients.clear()
         self.display.update(run, batch.samples or batch.rows)
 
+    def _catch_up(self) -> None:
+        """What is due between two updates. It follows from the state alone, so a resumed run can start here."""
+        run, place, every = self.run, self._place, self.limits.validate_every
+        self.interrupts.check()
+        if place.epoch_to_close or (every and run.steps and run.steps % every == 0):
+            self._validate()
+        if place.epoch_to_close:
+            self.engine.end_epoch(run.metrics if self.val else None)
+            place.epoch_to_close = False
+        if self.saver and self.saver.due() and not self._finished():
+            self._save()
+
     def _validate(self) -> None:
         run = self.run
-        if self.val is None or self._validated_at == run.steps:
+        if self.val is None or self._place.validated_at == run.steps:
             return
-        with randomness.aside(self.engine.device):
+        with randomness.aside(self.engine.device), ExitStack() as stack:
+            for callback in self.callbacks:
+                if hasattr(callback, "around_validation"):
+                    stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
-            run.metrics = supervised.evaluate(self.engine, self.steward, self.val, self.limits.val_batches)
-            self._validated_at = run.steps
+            limit = self.limits.val_batches
+            run.metrics = supervised.evaluate(self.engine, self.steward, self.val, limit, self.interrupts.check)
+            self._place.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")
+        if self.saver:
+            self.saver.note_validation(run.metrics)
+
+    def _save(self, state: dict[str, Any] | None = None) -> None:
+        if self.saver and self._progress() != self._saved:
+            self.saver.save(state or self.state_dict())
+            self._saved = self._progress()
+
+    def _progress(self) -> Any:
+        return self.run.steps, self.run.epoch, asdict(self._place)
 
     def _call(self, hook: str) -> None:
         self.run.plan, self.run.peak_memory = self.engine.plan, self.meter.peak
         for callback in self.callbacks:
             if (method := getattr(callback, hook, None)) is not None:
                 method(self.run)
+
+
+_OF_THE_RUN = ("epoch", "losses", "metrics")

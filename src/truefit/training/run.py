@@ -1,5 +1,6 @@
 """The Run, and the Callback that is given it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ class Run:
         steps: the updates so far.
         epoch: the epochs that are complete.
         losses: one for each update, from step 1, across restarts.
+        lr: the rate of the last update, in the optimizer's first group.
         metrics: those of the last validation: "loss" and the Task's own.
         plan: the one in use, which may have been tightened since the start.
         peak_memory: the most bytes in use since this start, counted as a budget is.
@@ -32,6 +34,7 @@ class Run:
     steps: int = 0
     epoch: int = 0
     losses: list[float] = field(default_factory=list)
+    lr: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     peak_memory: int = 0
     expected_memory: int | None = None
@@ -64,6 +67,10 @@ class Callback:
 
     def on_validation_end(self, run: Run) -> None:
         """After each validation, with its results in `run.metrics`."""
+
+    def around_validation(self, run: Run) -> AbstractContextManager[Any]:
+        """A context that validation and its two hooks run in, for a change that must be undone whatever happens."""
+        return nullcontext()
 
     def on_end(self, run: Run) -> None:
         """After the last validation and checkpoint, unless the run failed or was interrupted."""

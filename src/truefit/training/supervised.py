@@ -1,12 +1,14 @@
 """The Engine's updates and validations, repeated under a tighter plan when memory runs short."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from truefit.core.batch import Batch
+from truefit.core.errors import BudgetError
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
+from truefit.engine.failures import is_out_of_memory
 from truefit.planner.steward import Steward
 
 
@@ -27,16 +29,36 @@ def compute(engine: Engine, steward: Steward, batch: Batch) -> float | None:
         steward.recover(failure, batch.rows)
 
 
-def evaluate(engine: Engine, steward: Steward, source: Source, limit: int | None) -> dict[str, Any]:
+def apply(engine: Engine) -> None:
+    try:
+        engine.apply()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BudgetError(
+            f"Out of memory in the optimizer at step {engine.steps + 1}, which no plan can help and which may have "
+            "left some weights updated. Use an optimizer with less state, or train less of the model."
+        ) from error
+
+
+def evaluate(
+    engine: Engine, steward: Steward, source: Source, limit: int | None, pause: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """`pause` is called between batches and when one cannot be loaded, and may raise."""
     rows = 0
 
     def batches() -> Iterator[Batch]:
         nonlocal rows
-        for batch in itertools.islice(source.batches(0), limit):
-            if steward.admit(batch, validation=True):
-                raise _PlanChanged
-            rows = batch.rows
-            yield batch
+        try:
+            for batch in itertools.islice(source.batches(0), limit):
+                pause()
+                if steward.admit(batch, validation=True):
+                    raise _PlanChanged
+                rows = batch.rows
+                yield batch
+        except RuntimeError:
+            pause()
+            raise
         if not rows:
             raise source.no_batch_error(0)
 

@@ -2,29 +2,34 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from os import PathLike
 from typing import Any
 
 import torch
 
+from truefit.checkpoint.store import Store
 from truefit.core import randomness
-from truefit.core.arguments import flag, optional_whole_number, parse_memory
+from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, whole_number
 from truefit.core.devices import one_device, resolve_device
 from truefit.core.errors import ConfigError, warn
 from truefit.core.plan import Plan, as_plan
 from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of, placed
-from truefit.core.task import Task, as_task
+from truefit.core.task import Task, as_task, build_optimizer
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.objective import Objective
 from truefit.memory.gauge import PeakMeter
-from truefit.planner.choice import Choice
 from truefit.planner.steward import Steward
 from truefit.training import supervised
+from truefit.training.goal import Goal, require_validation
+from truefit.training.interrupts import Interrupts
 from truefit.training.limits import Limits, batch_limit, check_batch_limit
+from truefit.training.logs import MetricsLog
 from truefit.training.loop import Loop
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
+from truefit.training.saving import Saver, identity_of
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _STEPS_IF_UNKNOWN = 1000
@@ -36,6 +41,12 @@ class Trainer:
     Args:
         memory: bytes, or text such as "2GB". The default is what is free.
         device: "auto" takes the accelerator if there is one.
+        run_dir: the folder for checkpoints and metrics.jsonl. A run that finds a checkpoint there resumes from it.
+        checkpoint_every: updates between checkpoints. The default is about ten minutes.
+        keep_last: how many of the latest checkpoints are kept.
+        keep_best: how many of those with the best validation are kept too.
+        best: what makes a validation the best, such as "max accuracy".
+        validate_every: updates between validations, beside those after each epoch and at the end.
         limit_train_batches: how much of the data an epoch takes, as a count of batches or a fraction.
         limit_val_batches: the same for validation. 0 turns it off.
         progress: whether the plan and the progress are shown on stderr.
@@ -49,6 +60,12 @@ class Trainer:
         memory: float | str | None = None,
         device: str | torch.device = "auto",
         devices: int = 1,
+        run_dir: str | PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep_last: int = 3,
+        keep_best: int = 1,
+        best: str = "min loss",
+        validate_every: int | None = None,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         callbacks: Iterable[Callback] = (),
@@ -59,6 +76,13 @@ class Trainer:
         self.memory = parse_memory(memory)
         self.device = resolve_device(device)
         one_device(devices)
+        self.run_dir = None if run_dir is None else folder_path("run_dir", run_dir)
+        self.checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
+        if checkpoint_every is not None and run_dir is None:
+            raise ConfigError("checkpoint_every has nowhere to save. Give the Trainer a run_dir.")
+        self._keep = whole_number("keep_last", keep_last), whole_number("keep_best", keep_best, least=0)
+        self._goal = Goal(best)
+        self.validate_every = optional_whole_number("validate_every", validate_every)
         self.limit_train_batches = check_batch_limit("limit_train_batches", limit_train_batches)
         self.limit_val_batches = check_batch_limit("limit_val_batches", limit_val_batches)
         self.callbacks = _check_callbacks(callbacks)
@@ -78,27 +102,36 @@ class Trainer:
         task = as_task(task)
         train, val = Source(task), self._validation_source(task)
         limits = self._limits(train, val)
+        if self.validate_every is not None:
+            require_validation(task, "validate_every")
         with ExitStack() as stack:
+            interrupts = stack.enter_context(Interrupts())
             meter = self._enter_device(stack, task, train)
             if not task.model.training:
                 task.model.train()
-            engine = Engine(
-                task, Plan() if plan is None else as_plan(plan), self.device, lambda: limits.total_steps(train)
-            )
-            stack.callback(engine.gradients.clear)
-            run = self._run = Run(task, engine.optimizer, engine.plan)
+            engine, saver = self._engine_and_saver(stack, task, train, limits)
+            steward = self._steward(stack, engine, plan, {train: limits.train_batches, val: limits.val_batches})
+            meter.count_workers = any(source.workers for source in (train, val) if source)
+            run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory))))
-            steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
-            for source, limit in ((train, limits.train_batches), (val, limits.val_batches)):
-                if source is not None:
-                    steward.watch(stack.enter_context(closing(source)), limit or None)
-                    meter.count_workers |= source.workers > 0
-            steps = limits.stated_steps(train)
-            choice = _choose(steward, plan, train, steps)
+            callbacks = [*([MetricsLog(self.run_dir / "metrics.jsonl")] if self.run_dir else ()), *self.callbacks]
+            loop = Loop(run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver)
+
+            steps, saved = limits.stated_steps(train), saver.resume() if saver else None
+            to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - (saved["engine"]["steps"] if saved else 0)
+            choice = steward.choose(plan, to_go, saved and saved["steward"])
+            if saved:
+                loop.load_state_dict(saved)
+                display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
+            del saved
+            loop.start()
+            choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
             run.expected_memory = choice.footprint.total if choice.footprint else None
             display.say(choice.headline())
             display.start(run, steps)
-            Loop(run, engine, steward, train, val, limits, self.callbacks, display, meter).go()
+            if saver:
+                interrupts.hold()
+            loop.go()
         run.peak_memory = meter.peak
         display.finished(run)
         return run
@@ -111,12 +144,35 @@ class Trainer:
         limit = batch_limit(self.limit_val_batches, val)
         with ExitStack() as stack:
             self._enter_device(stack, task, val)
-            engine = Engine.for_evaluation(task, Plan() if plan is None else as_plan(plan), self.device)
             stack.enter_context(gradients_aside(task.model.parameters()))
-            steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
-            steward.watch(stack.enter_context(closing(val)), limit)
-            _choose(steward, plan, val, 0)
+            engine = Engine.for_evaluation(task, Plan(), self.device)
+            steward = self._steward(stack, engine, plan, {val: limit})
+            steward.choose(plan, 0)
             return supervised.evaluate(engine, steward, val, limit)
+
+    def _engine_and_saver(
+        self, stack: ExitStack, task: Task, train: Source, limits: Limits
+    ) -> tuple[Engine, Saver | None]:
+        optimizer = build_optimizer(task)
+        identity = identity_of(task, train, optimizer) if self.run_dir else {}
+        engine = Engine(task, Plan(), self.device, lambda: limits.total_steps(train), optimizer)
+        stack.callback(engine.gradients.clear)
+        if self.run_dir is None:
+            return engine, None
+        store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1])
+        stack.enter_context(store.locked())
+        return engine, Saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
+
+    def _steward(
+        self, stack: ExitStack, engine: Engine, plan: Plan | None, limits: dict[Source | None, int | None]
+    ) -> Steward:
+        if plan is not None:
+            engine.use(as_plan(plan))
+        steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
+        for source, limit in limits.items():
+            if source is not None:
+                steward.watch(stack.enter_context(closing(source)), limit or None)
+        return steward
 
     def _validation_source(self, task: Task) -> Source | None:
         return None if task.val_data is None or self.limit_val_batches == 0 else Source(task, validation=True)
@@ -124,7 +180,9 @@ class Trainer:
     def _limits(self, train: Source, val: Source | None) -> Limits:
         epochs = 1 if self.max_epochs is None and self.max_steps is None else self.max_epochs
         val_batches = None if val is None else batch_limit(self.limit_val_batches, val)
-        return Limits(epochs, self.max_steps, batch_limit(self.limit_train_batches, train), val_batches)
+        return Limits(
+            epochs, self.max_steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every
+        )
 
     def _enter_device(self, stack: ExitStack, task: Task, source: Source) -> PeakMeter:
         """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
@@ -137,14 +195,6 @@ class Trainer:
                 task.model.eval()
                 Objective(task, self.device, None).run(Demand(source.first()).stand_in(2))
         return meter
-
-
-def _choose(steward: Steward, plan: Plan | None, source: Source, steps: int | None) -> Choice:
-    if plan is not None:
-        return steward.accept(plan)
-    if not steward.has_stated_budget and steward.plain_is_sure(source.first()):
-        return Choice(Plan(), "A plain loop fits in what is free.")
-    return steward.plan(_STEPS_IF_UNKNOWN if steps is None else steps)
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

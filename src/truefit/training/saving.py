@@ -1,0 +1,118 @@
+"""When a run is saved, and what says that a checkpoint belongs to its Task."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from truefit.checkpoint.store import Contents, Store
+from truefit.core.errors import warn
+from truefit.core.task import Task
+from truefit.data.source import Source
+from truefit.engine.engine import Engine
+from truefit.training.goal import Goal
+from truefit.training.run import Callback
+
+_SECONDS_BETWEEN_SAVES = 600
+# A fixed list, so that a setting which a later torch adds is no difference.
+_SETTINGS = ("lr", "momentum", "betas", "eps", "weight_decay")
+
+
+class Saver:
+    """Saves every so many updates, or else by the clock, and after a validation that is among the best."""
+
+    def __init__(
+        self, store: Store, engine: Engine, identity: dict[str, Any], every: int | None, goal: Goal, keep_best: int
+    ) -> None:
+        self._store, self._engine, self._every = store, engine, every
+        self._identity = identity | {"scheduler": engine.scheduler and type(engine.scheduler).__name__}
+        self._goal, self._keep_best = goal, keep_best
+        self._best_scores: list[float] = []
+        self._scored: tuple[int, float] | None = None
+        self._saved_at, self._saved_step, self._improved = time.monotonic(), 0, False
+
+    def resume(self) -> dict[str, Any] | None:
+        """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none."""
+        if (checkpoint := self._store.latest()) is None:
+            return None
+        state = checkpoint.restore(self._contents({}))
+        self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
+        self._saved_step = checkpoint.step
+        return state | {"path": checkpoint.path}
+
+    def note_validation(self, metrics: dict[str, Any]) -> None:
+        scored = (self._engine.steps, self._goal.score(metrics))
+        if scored != self._scored:
+            best = sorted([*self._best_scores, scored[1]])[: self._keep_best]
+            self._improved, self._best_scores, self._scored = best != self._best_scores, best, scored
+
+    def due(self) -> bool:
+        steps = self._engine.steps
+        if self._improved or steps == self._saved_step:
+            return self._improved
+        if self._every is None:
+            return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        return steps % self._every == 0
+
+    def save(self, state: dict[str, Any]) -> None:
+        steps = self._engine.steps
+        score = self._scored[1] if self._scored and self._scored[0] == steps else None
+        own = {"best_scores": self._best_scores, "scored": self._scored}
+        self._store.save(steps, self._contents(state | {"saver": own}), score=score if score != float("inf") else None)
+        self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
+
+    def _contents(self, state: dict[str, Any]) -> Contents:
+        engine = self._engine
+        modules = {"model": engine.task.model}
+        if isinstance(loss := engine.task.loss, nn.Module) and loss.state_dict():
+            modules["loss"] = loss
+        return Contents(modules, engine.optimizer, engine.gradients.parameters, self._identity, state)
+
+
+def identity_of(task: Task, train: Source, optimizer: Optimizer) -> dict[str, Any]:
+    """Call it before a scheduler has touched the optimizer."""
+    identity = {
+        "batch size": train.batch_size,
+        "length of train_data": len(train.dataset) if train.indexed else None,
+        "order of train_data": train.order_name(),
+        "seed": task.seed,
+        "clip_norm": task.clip_norm,
+        "optimizer": type(optimizer).__name__,
+    }
+    for name in _SETTINGS:
+        values = [group.get(name) for group in optimizer.param_groups]
+        identity[f"optimizer's {name}"] = ", ".join(map(_number, values)) if any(values) else None
+    return identity
+
+
+def callbacks_state(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    states = {key: callback.state_dict() for key, callback in _keyed(callbacks).items()}
+    return {key: state for key, state in states.items() if state not in (None, {})}
+
+
+def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
+    keyed = _keyed(callbacks)
+    for key, state in states.items():
+        if key in keyed:
+            keyed[key].load_state_dict(state)
+        else:
+            warn(f"The checkpoint holds the state of a callback {key}, which this Trainer lacks. It goes on without.")
+
+
+def _keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """By class, so that others can be added or reordered between starts."""
+    keyed, seen = {}, Counter[str]()
+    for callback in callbacks:
+        if hasattr(callback, "state_dict"):
+            seen[name := type(callback).__name__] += 1
+            keyed[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+    return keyed
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_number, value))})"
+    return "None" if value is None else f"{float(value):.12g}"
