@@ -17,9 +17,11 @@ from torch.utils.data import (
     default_collate,
 )
 
+from truefit.core import tree
 from truefit.core.batch import Batch
-from truefit.core.errors import ConfigError, DataError
+from truefit.core.errors import ConfigError, DataError, warn
 from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
 from truefit.data.reading import Job, Reader, StreamReader
 
@@ -65,6 +67,7 @@ class Source:
             own = validation and loader.collate_fn is not default_collate
             collate = loader.collate_fn if own else task.collate or loader.collate_fn
         self._reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
+        self._repeats = False
         self._jobs = _Jobs()
         self._pool: DataLoader[Any] | None = None
 
@@ -134,6 +137,8 @@ class Source:
         if self.indexed:
             yield from map(self.load, self.jobs(epoch))
             return
+        if not self.stateful and not self._repeats:
+            self._require_repetition()
         state = copy.deepcopy(self.dataset.state_dict()) if self.stateful else None
         try:
             yield from self._stream(epoch, 0)
@@ -181,6 +186,16 @@ class Source:
     def close(self) -> None:
         """Ends the workers."""
         self._pool = None
+
+    def _require_repetition(self) -> None:
+        """What is read ahead from an iterable that does not start afresh would be lost to training."""
+        self._repeats = True
+        starts = [tree.tensors(getattr(next(iter(self._stream(0, 0)), None), "data", None)) for _ in range(2)]
+        if len(starts[0]) != len(starts[1]) or not all(map(identical, *starts)):
+            warn(
+                f"{self.name} starts with another batch each time it is read, so what planning reads ahead may be "
+                "missed in training. Start afresh in __iter__, and draw from the global generators."
+            )
 
     def _order(self, epoch: int) -> Any:
         """The epoch's indices, or its groups of indices: a sequence, or the user's sampler."""

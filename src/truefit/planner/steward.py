@@ -67,8 +67,8 @@ class Steward:
             return Choice(self._engine.plan, "It is the one that this run was using.")
         if plan is not None:
             return self._accept(plan)
-        if not self.has_stated_budget and self._plain_is_sure(self._sources[0][0].first()):
-            return Choice(self._base, "A plain loop fits in what is free.")
+        if not self.has_stated_budget:  # `admit` sizes the first batch when it comes, so no data is read twice
+            return Choice(self._base, "With no budget given, a plain loop is kept while it fits in what is free.")
         return self._find(steps)
 
     def reconsider(self, choice: Choice) -> Choice:
@@ -87,17 +87,16 @@ class Steward:
         plan = self._engine.plan.to_json()
         return {"request": self._request(), "plan": plan, "resident": self._resident, "largest": largest}
 
-    def _plain_is_sure(self, batch: Batch) -> bool:
-        return not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget)
-
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
         """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
         if not self._guarding or any(demand.covers(batch, validation=validation) for demand in self._known()):
             return False
         demand = Demand(batch, validation=validation)
-        if self._plain_is_sure(batch):
+        if not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget):
             self._trusted = [*(d for d in self._trusted if not demand.covers(d, validation=d.validation)), demand]
             return False
+        size = format_bytes(demand.nbytes)
+        cause = f"A batch of {size} is larger than any foreseen" if self._known() else "A plain loop does not fit"
         with self._planning() as (forecast, planner):
             forecast.take_stock(sum(batch.sizes))
             if forecast.has_room_for(demand, self._engine.plan):
@@ -109,7 +108,7 @@ class Steward:
             if all(known.validation for known in forecast.demands):
                 self._survey(forecast)
             plan = planner.choose(self._training_batch() if validation else batch).plan
-        self._tighten(plan, f"A batch of {format_bytes(demand.nbytes)} is larger than any foreseen")
+        self._tighten(plan, cause)
         return True
 
     def can_recover_from(self, error: Exception) -> bool:
@@ -146,13 +145,7 @@ class Steward:
     def _find(self, steps: int) -> Choice:
         started = time.monotonic()
         with self._planning() as (forecast, planner):
-            batch = self._survey(forecast)
-            if not self.has_stated_budget and forecast.fits(self._base):
-                choice = Choice(
-                    self._base, "A plain loop fits in what is free.", self.budget, forecast.footprint(self._base)
-                )
-            else:
-                choice = planner.choose(batch, steps, started=started)
+            choice = planner.choose(self._survey(forecast), steps, started=started)
         self._adopt(choice.plan)
         return choice
 
@@ -212,7 +205,7 @@ class Steward:
         return first
 
     def _training_batch(self) -> Batch | None:
-        return next((source.first() for source, _ in self._sources if not source.validation), None)
+        return next((batch for source, _ in self._sources if not source.validation for batch in source.peek()), None)
 
     def _tighten(self, plan: Plan, cause: str) -> None:
         self._adopt(plan)

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+from truefit.memory import gauge, heap
+from truefit.memory.ledger import Ledger
+from truefit.memory.optimizer import optimizer_memory
+from truefit.memory.shelf import Shelf
+from truefit.memory.trace import extend
+
+CPU = torch.device("cpu")
+
+
+def trace_of(rows):
+    inputs = torch.ones(rows, 100)
+    with Ledger() as ledger:
+        doubled = inputs * 2
+        pairs = doubled @ doubled.T
+        del doubled, pairs
+    return ledger.trace()
+
+
+def test_a_trace_of_few_rows_extends_to_many_with_its_squares():
+    trace = extend({rows: trace_of(rows) for rows in (2, 3, 4)}, 500)
+    assert trace.peak() == pytest.approx(4 * (500 * 100 + 500 * 500))
+    assert trace.flops.sum() == pytest.approx(2 * 500 * 500 * 100)
+
+
+@pytest.mark.parametrize(
+    "build", [torch.optim.SGD, lambda p: torch.optim.SGD(p, momentum=0.9), lambda p: torch.optim.AdamW(p, amsgrad=True)]
+)
+def test_optimizer_state_is_known_before_the_first_step(build):
+    model = nn.Linear(50, 50)
+    optimizer = build(model.parameters())
+    predicted = optimizer_memory(optimizer).state
+    assert not optimizer.state
+    model(torch.ones(50)).sum().backward()
+    optimizer.step()
+    assert predicted == sum(t.nbytes for state in optimizer.state.values() for t in state.values() if t.ndim)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "names"),
+    [
+        ("0::/job", "job", ("memory.max", "memory.current", "inactive_file")),
+        ("4:memory:/job", "memory/job", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_a_containers_limit(line, folder, names, tmp_path):
+    (group := tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "cgroup").write_text(line)
+    for name, text in {names[0]: "1000", names[1]: "700", "memory.stat": f"{names[2]} 100"}.items():
+        (group / name).write_text(text)
+    assert gauge.container_room(tmp_path, tmp_path / "cgroup") == [400]
+
+
+@pytest.mark.skipif(not heap.is_adjustable(CPU), reason="needs glibc")
+@pytest.mark.parametrize(("kind", "kept"), [("lean", False), ("pooled", True)])
+def test_a_heap_keeps_or_returns_freed_memory(kind, kept):
+    heap.release(CPU, collect=True)
+    with heap.set_to(CPU, kind):
+        before = gauge.used(CPU)
+        torch.ones(100_000_000, dtype=torch.uint8)
+        assert (gauge.used(CPU) - before > 50e6) == kept
+
+
+def test_a_shelf_gives_back_values_and_layout():
+    tensors = {"large": torch.randn(30, 40, 30, 40).to(memory_format=torch.channels_last), "small": torch.arange(3)}
+    torch.testing.assert_close(dict(Shelf(tensors)), tensors, rtol=0, atol=0, check_stride=True)

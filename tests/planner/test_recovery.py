@@ -1,0 +1,83 @@
+"""Out of memory in mid-run repeats the update under a tighter plan."""
+
+import weakref
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, points
+from tests.training.test_trainer import Log
+from truefit import BudgetError, Plan, TruefitWarning, find_plan
+
+
+def limit_rows(module, most, *, backward=False):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def hook(module, inputs, output):
+        if len(output) > most:
+            output.register_hook(fail) if backward and output.requires_grad else fail()
+
+    module.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_it_settles_on_single_rows_and_counts_each_once(backward):
+    task = make_task(data=points(16), batch_size=16)
+    model, losses = plain_loop(task)
+    limit_rows(task.model[1], 1, backward=backward)
+    with pytest.warns(TruefitWarning, match="Out of memory at step 1|unchecked"):
+        run = fit(task)
+    assert (run.steps, run.plan.micro_batch, run.losses) == (1, 1, pytest.approx(losses, rel=1e-12))
+    assert_same_state(task.model, model, 1e-12)
+
+
+def test_the_schedule_keeps_its_length():
+    task = make_task(data=points(64), batch_size=32, scheduler=lambda opt: LambdaLR(opt, lambda k: 1 - k / 6))
+    model, _ = plain_loop(task, 3)
+    task.scheduler = lambda opt, total_steps: LambdaLR(opt, lambda k: 1 - k / total_steps)
+    limit_rows(task.model, 4)
+    with pytest.warns(TruefitWarning, match="Out of memory"):
+        fit(task, max_epochs=3, callbacks=[log := Log()])
+    assert log.rates[:6] == pytest.approx([0.1 * (1 - k / 6) for k in range(6)])
+    assert_same_state(task.model, model, 1e-12)
+
+
+def test_batch_norm_is_recomputed_from_the_buffers_and_masks_of_before():
+    task = make_task(mlp(norm=True, dropout=0.3))
+    model, losses = plain_loop(task, 2)
+    activations = []
+
+    def fail_once(module, inputs, output):
+        if len(activations) == 3:
+            assert activations[2]() is None
+        activations.append(weakref.ref(inputs[0]))
+        if len(activations) == 3:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    task.model[3].register_forward_hook(fail_once)
+    with pytest.warns(TruefitWarning, match="Out of memory at step 3"):
+        run = fit(task, Plan(), max_epochs=2)
+    assert (run.plan, run.losses) == (Plan(recompute=True), losses)
+    assert_same_state(task.model, model)
+
+
+def test_validation_that_runs_out_of_memory_starts_again():
+    task = make_task(val_data=torch.utils.data.DataLoader(points(30), 30), metrics={"y": lambda out, y: y})
+    limit_rows(task.model, 8)
+    with pytest.warns(TruefitWarning, match="Out of memory"):
+        assert fit(task).metrics["y"] == pytest.approx(sum(y.item() for _, y in points(30)) / 30)
+
+
+def test_when_nothing_tighter_is_left():
+    task = make_task(mlp(norm=True))
+    limit_rows(task.model, 3)
+    with pytest.warns(TruefitWarning), pytest.raises(BudgetError, match="no tighter plan.*BatchNorm"):
+        fit(task)
+
+
+def test_out_of_memory_in_a_probe_bounds_the_plan():
+    task = make_task()
+    limit_rows(task.model, 2)
+    assert find_plan(task).micro_batch <= 2
