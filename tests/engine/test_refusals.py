@@ -51,6 +51,13 @@ def test_a_model_that_mixes_rows_by_its_own_code(name, size):
     assert_refused(make_task(Between(MIXERS[name])), Plan(micro_batch=size), "cannot be split exactly")
 
 
+@pytest.mark.parametrize("loss", [F.cross_entropy, OTHER_LOSSES["dice"]])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_float64_is_checked_as_float64(loss, recompute):
+    task = make_task(Between(lambda h: h * (1 + 1e-6 * len(h))), loss=loss)
+    assert_refused(task, Plan(micro_batch=2, recompute=recompute), "cannot be split exactly")
+
+
 def test_batch_norm_is_named():
     assert_refused(make_task(mlp(norm=True)), Plan(micro_batch=2), r"BatchNorm in '1\.1'.*recompute=True")
 

@@ -126,3 +126,8 @@ def test_fewer_rows_when_the_plain_batch_does_not_fit():
     assert report.ok, report
     assert f"{max(rows)} of its 400 rows" in str(report)
     assert 2 <= max(rows) < 26
+
+
+@pytest.mark.parametrize("plan", [Plan(recompute=True), Plan(micro_batch=2)])
+def test_float64_is_compared_as_float64(plan):
+    assert max(comparison.tolerance for comparison in verify(make_task(), plan).comparisons) <= 1e-9

@@ -37,10 +37,14 @@ class Batch:
 
     data: Any
     samples: int | None = None
+    # Where a piece has lists of rows. Its length cannot tell: three rows may share a tuple such as (28, 28, 1).
+    lists: frozenset[str] | None = None
 
     @cached_property
     def rows(self) -> int:
         """The length of the batch. It differs from `samples` if `collate` drops or multiplies them."""
+        if self.lists is not None and self.samples is not None:
+            return self.samples
         lengths = [len(array) for array in _arrays(self.data)]
         if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
             return self.samples
@@ -59,7 +63,9 @@ class Batch:
     def take(self, rows: slice | Sequence[int]) -> "Batch":
         """Some of the rows. Arrays with one row for each, and lists with one item for each, are cut."""
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
-        return Batch(self._cut(self.data, rows if isinstance(rows, slice) else list(rows), "batch"), count)
+        lists: set[str] = set()
+        data = self._cut(self.data, rows if isinstance(rows, slice) else list(rows), "batch", lists)
+        return Batch(data, count, frozenset(lists))
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or size >= self.rows:
@@ -78,7 +84,7 @@ class Batch:
 
         return tree.map_leaves(move, self.data)
 
-    def _cut(self, value: Any, rows: slice | list[int], path: str) -> Any:
+    def _cut(self, value: Any, rows: slice | list[int], path: str, lists: set[str]) -> Any:
         if isinstance(value, _ARRAYS):
             if value.ndim == 0:
                 return value
@@ -92,10 +98,12 @@ class Batch:
                 f"{path} has shape {tuple(value.shape)}, whose first dimension is not the batch's {self.rows} rows",
                 "Put the rows first in every tensor, and keep what all rows share in the model or the step.",
             )
-        if _is_list_of_rows(value, self.rows, path):
+        if _is_list_of_rows(value, self.rows, path) if self.lists is None else path in self.lists:
+            lists.add(path)
             return type(value)(value[rows] if isinstance(rows, slice) else [value[row] for row in rows])
         if (pairs := tree.children(value)) is not None:
-            return tree.rebuild(value, [(key, self._cut(child, rows, f"{path}[{key!r}]")) for key, child in pairs])
+            cut = [(key, self._cut(child, rows, f"{path}[{key!r}]", lists)) for key, child in pairs]
+            return tree.rebuild(value, cut)
         if isinstance(value, _SHARED):
             return value
         raise Unsplittable(

@@ -47,14 +47,14 @@ def relative(error: float, scale: float) -> float:
 
 
 @contextmanager
-def jittered(model: nn.Module, epsilon: float, sign: int) -> Iterator[None]:
-    """Inside, every layer's output is off by about what rounding can do.
+def jittered(model: nn.Module, epsilon: float) -> Iterator[None]:
+    """Inside, every layer's output is off by about what rounding can do. `epsilon` may have either sign.
 
     Rounding can flip a ReLU or a max, which moves gradients far more than it moves outputs. A run under each sign
     shows how far, for this model and these rows.
     """
     # Sums are kept in float32 or better, so a 16-bit result is rounded once and a wider one many times.
-    amplitude = sign * epsilon * (2 if epsilon < 1e-4 else 0.25)
+    amplitude = epsilon * (2 if abs(epsilon) < 1e-4 else 0.25)
     draw = random.Random(0)
     patterns: dict[nn.Module, Tensor] = {}
 

@@ -1,6 +1,7 @@
 """Snapshots of what running a model can change, so that it can be put back."""
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +13,8 @@ from truefit.core.errors import ConfigError
 from truefit.core.task import Task
 from truefit.core.torch_private import MODULE_INTERNALS, TorchDispatchMode, own_buffers, written_arguments
 
+_BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
+
 
 class Buffers:
     """The buffers of some modules, as they are now."""
@@ -22,8 +25,11 @@ class Buffers:
             for module in modules
             for name, buffer in own_buffers(module).items()
         ]
+        self._attributes = {module: Attributes([module]) for module in {saved[0] for saved in self._saved}}
 
     def restore(self) -> None:
+        for module in self._rebuilt():
+            self._attributes[module].restore()
         for module, name, buffer, value in self._saved:
             own_buffers(module)[name] = buffer
             if buffer is not None and value is not None and not identical(buffer, value):
@@ -42,6 +48,9 @@ class Buffers:
     def lent(self) -> Iterator[None]:
         """Inside, the modules work on throw-away copies of the saved values."""
         current = [own_buffers(module).get(name) for module, name, _, _ in self._saved]
+        attributes = Attributes(rebuilt := self._rebuilt())
+        for module in rebuilt:
+            self._attributes[module].restore()
         for module, name, _, value in self._saved:
             own_buffers(module)[name] = None if value is None else value.clone()
         try:
@@ -49,6 +58,15 @@ class Buffers:
         finally:
             for (module, name, _, _), buffer in zip(self._saved, current, strict=True):
                 own_buffers(module)[name] = buffer
+            attributes.restore()
+
+    def _rebuilt(self) -> set[nn.Module]:
+        """Those with a buffer of another shape. Their attributes go with it, like the length of a cached table."""
+        return {
+            module
+            for module, name, _, value in self._saved
+            if getattr(own_buffers(module).get(name), "shape", None) != getattr(value, "shape", None)
+        }
 
 
 class Attributes:
@@ -59,6 +77,13 @@ class Attributes:
             (module, {name: (value, _contents(value)) for name, value in _attributes(module).items()})
             for module in modules
         ]
+
+    def changed(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        for module, saved in self._saved:
+            for name, now in _attributes(module).items():
+                value, contents = saved.get(name, (None, None))
+                if now is not value or (isinstance(now, list | dict) and _identities(now) != _identities(contents)):
+                    yield module, name, now
 
     def restore(self, *, replayed_only: bool = False) -> None:
         """With `replayed_only`, just those that a recomputation must not disturb: tensors and generators."""
@@ -178,14 +203,21 @@ def untouched(task: Task, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def weights_guarded(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    """Undoes what a forward pass writes to weights, as `Embedding(max_norm=...)` does. It yields those written to."""
+    """Undoes writes to weights, as by `Embedding(max_norm=...)`, and to other tensors that were there before, such
+    as a teacher's. The model's buffers and gradients are left alone. It yields the old value of each one written to.
+    """
     guard = _CopyOnWrite(model)
     try:
         with guard:
             yield guard.copies
     finally:
-        for parameter, value in guard.copies.items():
-            parameter.data.copy_(value)
+        for tensor, value in reversed(guard.copies.items()):
+            tensor.data.copy_(value)
+
+
+def view_of(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 class _CopyOnWrite(TorchDispatchMode):
@@ -195,14 +227,32 @@ class _CopyOnWrite(TorchDispatchMode):
         self._owners: dict[int, list[Tensor]] = {}
         for parameter in model.parameters():
             self._owners.setdefault(id(parameter.untyped_storage()), []).append(parameter)
+        self._views: set[Hashable] = set()
+        self._free: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._set_free([*model.buffers(), *(parameter.grad for parameter in model.parameters())])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for written in written_arguments(op, args, kwargs or {}):
+        # BatchNorm's kernels do not declare that they write to its statistics.
+        statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
+        for written in (*written_arguments(op, args, kwargs or {}), *statistics):
             for tensor in tree.tensors(written):
-                if tensor.layout == torch.strided:
-                    for parameter in self._owners.pop(id(tensor.untyped_storage()), ()):
-                        self.copies[parameter] = parameter.detach().clone()
-        return op(*args, **(kwargs or {}))
+                if _is_dense(tensor) and tensor.untyped_storage() not in self._free:
+                    for owner in self._owners.get(id(tensor.untyped_storage()), [tensor.detach()]):
+                        if (view := view_of(owner)) not in self._views:
+                            self._views.add(view)
+                            self.copies[owner] = owner.detach().clone()
+        result = op(*args, **(kwargs or {}))
+        given = [] if op is torch.ops.aten.lift_fresh.default else tree.tensors(args)
+        old = {id(tensor.untyped_storage()) for tensor in given if _is_dense(tensor)}
+        self._set_free([t for t in tree.tensors(result) if _is_dense(t) and id(t.untyped_storage()) not in old])
+        return result
+
+    def _set_free(self, tensors: list[Any]) -> None:
+        self._free.update(tensor.untyped_storage() for tensor in tensors if _is_dense(tensor))
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
 
 
 def _roots(task: Task) -> list[nn.Module]:
@@ -217,6 +267,10 @@ def _contents(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state()
     return list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else None
+
+
+def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
 
 
 def _holds_state(value: Any) -> bool:

@@ -13,6 +13,7 @@ from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
 from truefit.core.errors import ConfigError, DataError
 from truefit.core.task import Task
+from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import Formula
 from truefit.engine.split.watch import Watch
 
@@ -45,10 +46,12 @@ class Objective:
         with self.computing():
             return self._run(batch.on(self.device), None)
 
-    def watch(self, batch: Batch, *, tolerant: bool, trust_total: bool = False) -> tuple[Outcome, Formula]:
+    def watch(
+        self, batch: Batch, *, tolerant: bool, trust_total: bool = False, counts: Counts | None = None
+    ) -> tuple[Outcome, Formula]:
         """The same, and the formula of the loss. Unless `tolerant`, a model that is seen to mix rows is refused."""
         data = batch.on(self.device)
-        watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant)
+        watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
         with self.computing(), watch.active():
             outcome = self._run(data, watch, tolerant)
         return outcome, watch.formula(outcome.total, outcome.count, trust_total=trust_total)

@@ -37,7 +37,7 @@ class Quiet(TorchDispatchMode):
         result = op(*args, **kwargs)
         if random:
             self._fix(op, name.rstrip("_").removesuffix("_like"), args, kwargs, result)
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) and result.numel():
             self.dtypes.add(result.dtype)
         return result
 

@@ -119,10 +119,9 @@ class _Duel:
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
         quiet = Quiet(silence=batch.rows > (engine.plan.micro_batch or batch.rows))
 
-        def plain(sign: int = 0) -> float:
+        def plain(epsilon: float = 0) -> float:
             start.restore()
-            epsilon = rounding.coarsest_epsilon(quiet.dtypes, self._device)
-            jitter = rounding.jittered(self._task.model, epsilon, sign) if sign else nullcontext()
+            jitter = rounding.jittered(self._task.model, epsilon) if epsilon else nullcontext()
             with weights_guarded(self._task.model), quiet, jitter:
                 return self._reference.backward(batch)
 
@@ -131,7 +130,9 @@ class _Duel:
             loss = engine.compute(batch)
         found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
         engine.gradients.clear()
+        quiet.dtypes.clear()  # what is tested has no say in its tolerance
         expected_loss = plain()
+        epsilon = rounding.coarsest_epsilon(quiet.dtypes, self._device)
         if quiet.silenced:
             self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
         if loss is None and not math.isfinite(expected_loss):
@@ -139,7 +140,7 @@ class _Duel:
             start.buffers.restore()
             return
 
-        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self._device))
+        allowed = rounding.tolerance(epsilon)
         errors = comparing.gradient_errors(engine.gradients.named(), found)
         expected, expected_buffers = Shelf(engine.gradients.named()), self._buffers()
         self._record("loss", {"": comparing.loss_error(expected_loss, loss)}, allowed)
@@ -151,7 +152,7 @@ class _Duel:
         if engine.plan.exact and max(errors.values(), default=0) > allowed:
             with self._afterwards_as_now():
                 for sign in (1, -1):
-                    plain(sign)
+                    plain(sign * epsilon)
                     for name, error in comparing.gradient_errors(expected, engine.gradients.named()).items():
                         noise[name] = max(noise.get(name, 0), error if math.isfinite(error) else 0)
             self._report.note("Tolerances include how far rounding each layer's output moves a plain loop's gradients.")

@@ -10,9 +10,10 @@ from torch import Tensor
 from truefit.core import rounding
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.randomness import RandomState
-from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.core.state import Attributes, Snapshot, modules_of, weights_guarded
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.quiet import Quiet
+from truefit.engine.split.leftovers import Leftover, Leftovers, leftovers
 from truefit.engine.split.method import Method
 
 _SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
@@ -21,20 +22,26 @@ _LOSS = "the loss"
 Sketches = dict[str, Tensor]
 
 
-def check(method: Method, sample: Batch, gradients: Gradients | None, scale: float) -> bool:
-    """Refuses a method that gets the sample wrong. False says that the sample showed nothing, having no target.
+def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, scale: float) -> bool:
+    """Refuses a method that gets the sample wrong when it is cut in two before row `cut`.
 
-    With no `gradients` it compares the losses alone. It leaves no trace.
+    False says that the sample showed nothing, having no target. With no `gradients` it compares the losses alone.
+    It leaves no trace.
     """
     objective = method.objective
     start = Snapshot(modules_of(objective.task), objective.device, attributes=True)
-    quiet = Quiet()
+    attributes, quiet = Attributes(modules_of(objective.task)), Quiet()
+    left_by_whole: Leftovers = {}
+    left_by_pieces: Leftovers = {}
 
     @contextmanager
-    def trial() -> Iterator[None]:
+    def trial(left: Leftovers | None = None) -> Iterator[None]:
         try:
-            with weights_guarded(objective.task.model), quiet:
-                yield
+            with weights_guarded(objective.task.model) as written:
+                with quiet:
+                    yield
+                if left is not None:
+                    left.update(leftovers(objective.task.model, attributes, dict(written)))
         finally:
             start.restore()
             if gradients is not None:
@@ -46,9 +53,11 @@ def check(method: Method, sample: Batch, gradients: Gradients | None, scale: flo
         return True
     method = method.for_check()
 
-    def whole(sign: int = 0) -> Sketches:
-        epsilon = rounding.coarsest_epsilon(quiet.dtypes, objective.device)
-        with trial(), rounding.jittered(objective.task.model, epsilon, sign) if sign else nullcontext():
+    def whole(jitter: float = 0) -> Sketches:
+        with (
+            trial(None if jitter else left_by_whole),
+            rounding.jittered(objective.task.model, jitter) if jitter else nullcontext(),
+        ):
             loss = method.objective.run(sample).loss()
             if gradients is not None and loss.isfinite():
                 if not loss.requires_grad:
@@ -56,11 +65,12 @@ def check(method: Method, sample: Batch, gradients: Gradients | None, scale: flo
                 (loss * scale).backward()
             return _sketches(loss.item(), gradients)
 
+    quiet.dtypes.clear()
     expected = whole()
+    epsilon = rounding.coarsest_epsilon(quiet.dtypes, objective.device)
     if not all(sketch.isfinite().all() for sketch in expected.values()):
         return False
-    with trial():
-        cut = (sample.rows - 1) // 2 or 1
+    with trial(left_by_pieces):
         pieces = [sample.take(slice(cut)), sample.take(slice(cut, None))]
         if gradients is None:
             found = _sketches(method.forward(sample, pieces, lambda *_: None), None)
@@ -69,12 +79,29 @@ def check(method: Method, sample: Batch, gradients: Gradients | None, scale: flo
         host_draws = RandomState.capture().host_draws_since(start.random)
 
     errors = _errors(expected, found)
-    allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, objective.device))
+    allowed = rounding.tolerance(epsilon)
     if max(errors.values()) > allowed:
-        noise = [_errors(expected, whole(sign)) for sign in (1, -1)]
+        noise = [_errors(expected, whole(sign * epsilon)) for sign in (1, -1)]
         errors = {n: e for n, e in errors.items() if e > allowed + 2 * max(run.get(n, 0) for run in noise)}
         if errors:
             raise _refusal(errors, sample.rows, host_draws)
+
+    def is_read(*suspects: Leftover) -> bool:
+        try:
+            with trial():
+                for suspect in suspects:
+                    suspect.spoil()
+                loss = method.objective.run(sample).loss().item()
+        except Exception:  # no real run has such values
+            return False
+        return _errors({_LOSS: expected[_LOSS]}, _sketches(loss, None))[_LOSS] > allowed
+
+    suspects = [left for key, left in left_by_pieces.items() if left.differs(left_by_whole.get(key), allowed)]
+    if suspects and is_read(*suspects):
+        raise Unsplittable(
+            f"{next(filter(is_read, suspects), suspects[0]).name} is changed by each piece, and read by the next pass",
+            "Keep a counter in a buffer, and make other changes in a callback's on_update.",
+        )
     return any(sketch.any() for name, sketch in expected.items() if name != _LOSS or gradients is None)
 
 

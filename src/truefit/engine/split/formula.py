@@ -109,6 +109,12 @@ class Formula:
     def givens(self) -> dict[int, Given]:
         return {index: node for index, node in enumerate(self.inputs) if isinstance(node, Given)}
 
+    def unit_divisors(self) -> set[int]:
+        """The Givens that are 1 and divide something, as `max(n, 1)` is for few rows."""
+        divisions = [step for step in self.program if "div" in getattr(step.function, "__name__", "")]
+        ones = {index for index, given in self.givens().items() if as_number(given.value) == 1}
+        return ones & {step.operands[-1] for step in divisions}
+
     def assumed_growth(self) -> dict[int, set[Growth]]:
         """What can be said of the Givens when no second size of piece could be tried."""
         factors = {
@@ -119,7 +125,7 @@ class Formula:
         }
         growth = {}
         for index, given in self.givens().items():
-            number = _as_number(given.value)
+            number = as_number(given.value)
             may_be_a_count = index in factors and number is not None and number.is_integer() and number != 0
             growth[index] = {Growth.DECLARED if given.declared else Growth.COUNTED if may_be_a_count else Growth.SAME}
         return growth
@@ -143,7 +149,7 @@ class Tally:
     def __init__(self) -> None:
         self.rows = 0
         self.signature: Any = None
-        self._sums: dict[int, _Sum] = {}
+        self._sums: dict[int, Sum] = {}
         self._givens: dict[int, _Series] = {}
 
     def add(self, formula: Formula) -> None:
@@ -154,7 +160,7 @@ class Tally:
             raise Unsplittable("the loss is computed in another way for one piece than for the next", STATE_THE_COUNT)
         for index, node in enumerate(formula.inputs):
             if isinstance(node, Reduction):
-                self._sums.setdefault(index, _Sum(node)).add(node)
+                self._sums.setdefault(index, Sum(node)).add(node)
             else:
                 self._givens.setdefault(index, _Series(node, formula.rows)).add(node, formula)
         self.rows += formula.rows
@@ -228,7 +234,7 @@ def has_no_target(formula: Formula) -> bool:
     return tally.solve(None).loss is None
 
 
-class _Sum:
+class Sum:
     """One Reduction over several pieces. It is kept in float64 on the host, which not every device has."""
 
     def __init__(self, first: Reduction) -> None:
@@ -254,14 +260,14 @@ class _Series:
 
     def __init__(self, first: Given, rows: int) -> None:
         self._first = first.value.detach() if isinstance(first.value, Tensor) else first.value
-        self._number, self._first_rows, self._total = _as_number(first.value), rows, 0.0
+        self._number, self._first_rows, self._total = as_number(first.value), rows, 0.0
         self._differentiable = getattr(first.value, "requires_grad", False)
         self.possible = {Growth.SAME} if self._number is None else set(Growth)
         if not first.declared:
             self.possible.discard(Growth.DECLARED)
 
     def add(self, given: Given, formula: Formula) -> None:
-        number = _as_number(given.value)
+        number = as_number(given.value)
         if number is None or self._number is None:
             if not isinstance(given.value, Tensor) or not identical(given.value.detach(), self._first):
                 self.possible.clear()
@@ -285,7 +291,7 @@ class _Series:
         return round(value) if isinstance(self._first, int) else value
 
 
-def _as_number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     if isinstance(value, Tensor) and (value.numel() != 1 or value.requires_grad or value.is_complex()):
         return None
     return float(value)

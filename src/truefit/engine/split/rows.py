@@ -29,6 +29,7 @@ class Rows:
     layout: Layout
     mixed: str | None = None
     picked: bool = False  # by a mask or indices, so that its size depends on the data
+    learned: bool = False  # a weight has a gradient through it, or would have outside validation
 
 
 def _names(text: str) -> frozenset[str]:
@@ -114,6 +115,11 @@ def crosses_rows(dims: set[int], tensor: Tensor, rows: Rows) -> bool:
 def picks(name: str, sources: list[tuple[Tensor, Rows]]) -> bool:
     by_data = name in ("masked_select", "nonzero", "argwhere") or (name == "where" and len(sources) == 1)
     return by_data or (name == "getitem" and any(t.dtype == torch.bool for t, _ in sources))
+
+
+def sums_products(name: str, result: Tensor, *, strict: bool) -> bool:
+    """Whether the function is a dot product. A full `einsum` may also be a product of sums, which the check finds."""
+    return result.ndim == 0 and (name in ("dot", "vdot", "matmul", "inner") or (name == "einsum" and not strict))
 
 
 def is_statistic(name: str, tensor: Tensor) -> bool:

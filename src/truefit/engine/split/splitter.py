@@ -12,11 +12,16 @@ from truefit.engine.split.check import check
 from truefit.engine.split.method import Method
 from truefit.engine.split.terms import ByRows, ByTerms
 from truefit.engine.split.two_passes import TwoPasses
+from truefit.engine.split.whole_counts import ByWholeCounts
 
 _MOST_ROWS = 5
 _FEWEST_FOR_UNEQUAL_PIECES = 3
 _MOST_SAMPLES = 8
 _WAYS_OUT = "Leave micro_batch out and use recompute=True, or accept another update with exact=False."
+_ON_A_PIECE = (
+    "truefit ran this code on a piece of the batch, which may have a single row. If it works on the whole batch, "
+    "look for squeeze() without a dim, and for sizes that are written out."
+)
 
 
 class Splitter:
@@ -29,9 +34,10 @@ class Splitter:
     def __init__(self, objective: Objective, plan: Plan) -> None:
         self._methods = _methods(objective, tolerant=False)
         self._inexact = [] if plan.exact else [*_methods(objective, tolerant=True), ByRows(objective, tolerant=True)]
-        self._due, self._warned = True, False
+        self._due, self._warned, self._single_checked = True, False, False
         self._restudied: int | None = None
         self._start = 0
+        self._refusal: Unsplittable | None = None
         self._check_rows = plan.check_rows
         self.checks = self._refusals = 0
 
@@ -55,21 +61,30 @@ class Splitter:
         self._restudied, self._start = None, 0
 
     def check_if_due(self, batch: Batch, size: int, gradients: Gradients | None, scale: float = 1.0) -> None:
+        # A piece of one row is a case of its own, since squeeze() drops its first dimension.
+        single = size == 1 or batch.rows % size == 1
+        self._due |= single and not self._single_checked
         if not self._due:
             return
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
+        cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
             try:
-                self._due = not any(check(self.method, s, gradients, scale) for s in self._samples(batch, rows))
+                self._due = not any(check(self.method, s, cut, gradients, scale) for s in self._samples(batch, rows))
             except Exception as error:
-                if rows <= size or not is_out_of_memory(error):
+                if rows > size and is_out_of_memory(error):
+                    self._check_rows = rows = rows - 1
+                    cut = 1
+                elif is_about_shapes(error) and cut == 1 and not single and (self._check_rows or 4) >= 4:
+                    rows, cut = 4, 2
+                else:
                     raise
-                self._check_rows = rows = rows - 1
             else:
+                self._single_checked |= single
                 self.checks += not self._due and not self.method.tolerant
                 return
         self.method.study(None)
-        self._due = False
+        self._due, self._single_checked = False, True
         if not self._warned and not self.method.tolerant:
             self._warned = True
             warn("The split is unchecked: two rows do not fit in memory together. Run verify on a larger machine.")
@@ -78,7 +93,12 @@ class Splitter:
         """Prepares another attempt at what failed, or raises if there is none to make."""
         if not isinstance(error, Unsplittable):
             # A loss may be written for one size of batch, and two passes give it that size.
-            if not (is_about_shapes(error) and self._methods[1:] and isinstance(self._methods[1], TwoPasses)):
+            # And a step may use a count as a size, which that of the whole batch is not.
+            curable = isinstance(self.method, ByWholeCounts) or any(isinstance(m, TwoPasses) for m in self._methods[1:])
+            if not is_about_shapes(error):
+                raise error
+            if not curable:
+                error.add_note(_ON_A_PIECE)
                 raise error
         elif error.row is not None and self._restudied is None and not self._due:
             # The rows studied so far may have been too alike to tell `len(y)` from a count of targets.
@@ -86,11 +106,13 @@ class Splitter:
             self._due = True
             return
         self._due, self._restudied = True, None
+        if not (isinstance(self.method, ByWholeCounts) and self._refusal):  # the earlier cause says more
+            self._refusal = Unsplittable(getattr(error, "cause", str(error)), getattr(error, "remedy", ""))
         if len(self._methods) == 1:
-            assert isinstance(error, Unsplittable)
+            cause, remedy = self._refusal.cause, self._refusal.remedy
             if not self._inexact:
-                raise Unsplittable(error.cause, f"{error.remedy} {_WAYS_OUT}".strip()) from None
-            warn(f"exact=False: the batch is split although {error.cause}. The update is not that of the whole batch.")
+                raise Unsplittable(cause, f"{remedy} {_WAYS_OUT}".strip()) from None
+            warn(f"exact=False: the batch is split although {cause}. The update is not that of the whole batch.")
         self._move_on()
 
     def _move_on(self) -> None:
@@ -118,4 +140,5 @@ def _methods(objective: Objective, *, tolerant: bool) -> list[Method]:
         methods.append(TwoPasses(objective, tolerant=tolerant))
     elif objective.task.step is not None:
         methods.append(ByTerms(objective, tolerant=tolerant, trust_total=True))
+        methods += [] if tolerant else [ByWholeCounts(objective)]
     return methods

@@ -9,9 +9,11 @@ from torch import Tensor
 from truefit.core import randomness
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.state import Snapshot, modules_of
+from truefit.engine.failures import is_out_of_memory
 from truefit.engine.gradients import Gradients, no_gradient_error, parameters_under
 from truefit.engine.objective import Objective, Outcome
-from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Growth, Reduction, Solution, Tally
+from truefit.engine.split.counts import Counts
+from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Growth, Reduction, Solution, Tally, as_number
 from truefit.engine.split.method import Method, Observer, Turns
 
 Weights = dict[int, Tensor]
@@ -40,16 +42,23 @@ class ByTerms(Method):
         tally, sizes = Tally(), []
         for batch in (sample, sample.take(slice(sample.rows - 1))):
             with randomness.aside(self.objective.device):
-                formula = self._watch(batch)[1]
+                formula = self._watch(batch, counts := self._counts())[1]
             tally.add(formula)
             sizes.append([node.size for node in formula.inputs if isinstance(node, Reduction)])
             if batch is sample and not self.tolerant and not tally.solve(None, test_linearity=True).linear:
                 raise Unsplittable("the loss is not a sum of sums and means over the rows", _USE_LOSS)
+            numbers = {index: as_number(given.value) for index, given in formula.givens().items()}
+            counted = formula.unit_divisors() if counts.measured else set()
+            branches = bool(formula.branches)
             del formula
         # The second batch is the first less one row. Only a sum over something that has lost its rows stays as large.
         if not self.tolerant and any(map(_ignores_rows, *sizes)):
             raise Unsplittable("the loss sums something that has been reduced over the rows already", _USE_LOSS)
+        if counts.read:
+            counted |= self._moved_by_counts(batch, tally.signature, numbers, branches)
         growth = tally.growth()
+        for index in counted:
+            growth[index] &= {Growth.COUNTED}
         for index, earlier in self._growth.get(tally.signature, {}).items():
             growth[index] &= earlier
         self._growth[tally.signature] = growth
@@ -81,8 +90,33 @@ class ByTerms(Method):
             return formula.assumed_growth()
         raise Unsplittable("the loss is computed in another way for a few rows than for a piece", STATE_THE_COUNT)
 
-    def _watch(self, piece: Batch) -> tuple[Outcome, Formula]:
-        outcome, formula = self.objective.watch(piece, tolerant=self.tolerant, trust_total=self._trust_total)
+    def _moved_by_counts(
+        self, batch: Batch, signature: Any, numbers: dict[int, float | None], branches: bool
+    ) -> set[int]:
+        """The Givens that change when the counts are falsified. On a few rows, `max(n, 1)` looks like a constant."""
+        try:
+            with randomness.aside(self.objective.device):
+                skewed = self._watch(batch, self._counts(skewed=True))[1]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return set()  # the code uses a count as a size, and noticed
+        if skewed.signature != signature:
+            if branches:  # the formula holds the test, and is compared with the whole batch's answer to it
+                return set()
+            raise Unsplittable("the loss is computed in another way when a count is larger", _KEEP_IN_TORCH)
+        moved = {i: n for i, given in skewed.givens().items() if (n := as_number(given.value)) != numbers[i]}
+        if not skewed.counts.issuperset(moved.values()):
+            raise Unsplittable("the loss uses a number that Python works out from a count", _KEEP_IN_TORCH)
+        return set(moved)
+
+    def _counts(self, *, skewed: bool = False) -> Counts:
+        return Counts(skewed=skewed)
+
+    def _watch(self, piece: Batch, counts: Counts | None = None) -> tuple[Outcome, Formula]:
+        outcome, formula = self.objective.watch(
+            piece, tolerant=self.tolerant, trust_total=self._trust_total, counts=counts or self._counts()
+        )
         if formula.mixed and not (self.tolerant and self.objective.task.loss is None):
             raise Unsplittable(formula.mixed, _USE_LOSS if self.objective.task.step else "")
         return outcome, formula
@@ -174,6 +208,7 @@ class ByRows(Method):
 
 
 _USE_LOSS = "If the model keeps rows apart, pass the loss as loss=...: any loss(output, target) can be split."
+_KEEP_IN_TORCH = "Keep the count in a tensor, as in total / count.clamp(min=1)."
 _USE_GLOBAL_GENERATORS = "Draw random numbers from torch's, NumPy's or Python's global generator."
 
 

@@ -189,6 +189,6 @@ def _projection(output: Any, target: Any) -> Tensor:
     terms = []
     for tensor in tree.tensors(output):
         if tensor.is_floating_point():
-            pattern = torch.arange(tensor.numel(), device=tensor.device).remainder(1009).mul(2.4).cos()
-            terms.append((tensor.nan_to_num(posinf=0, neginf=0).flatten() * pattern.to(tensor.dtype)).sum())
-    return sum(terms, torch.zeros(()))
+            pattern = torch.arange(tensor.numel(), device=tensor.device).remainder(1009).to(tensor.dtype)
+            terms.append((tensor.nan_to_num(posinf=0, neginf=0).flatten() * pattern.mul(2.4).cos()).sum())
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())

@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from torch.overrides import TorchFunctionMode
 from truefit.core import torch_private, tree
 from truefit.core.batch import Unsplittable
 from truefit.engine.split import rows as rules
+from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import SLOT, Call, Formula, Given, Node, Reduction
 from truefit.engine.split.rows import Layout, Rows
 
 _ESCAPES = frozenset(("item", "tolist", "numpy", "array", "__bool__", "__int__", "__float__", "__index__"))
+_SIZES = frozenset(("len", "numel", "nelement", "size", "shape"))
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
@@ -39,13 +42,13 @@ class Watch(TorchFunctionMode):
         strict: whether a function that is not known to keep rows apart counts as mixing them.
     """
 
-    def __init__(self, data: Any, rows: int, model: nn.Module, *, tolerant: bool) -> None:
+    def __init__(self, data: Any, rows: int, model: nn.Module, *, tolerant: bool, counts: Counts | None = None) -> None:
         super().__init__()
         self.strict = False
         self._rows, self._model, self._tolerant = rows, model, tolerant
         self._marks: dict[int, tuple[weakref.ref[Tensor], Rows | _Scalar]] = {}
         self._branches: list[tuple[Node, bool]] = []
-        self._counts: set[float] = set()
+        self._counts = counts or Counts()
         self._escape: str | None = None
         for leaf in tree.leaves(data):
             if isinstance(leaf, Tensor):
@@ -76,7 +79,7 @@ class Watch(TorchFunctionMode):
     def forgive(self, value: Any) -> None:
         for tensor in tree.tensors(value):
             if isinstance(mark := self._read(tensor), Rows):
-                self._mark(tensor, Rows(mark.layout, picked=mark.picked))
+                self._mark(tensor, replace(mark, mixed=None))
 
     def is_reduced(self, tensor: Tensor) -> bool:
         return isinstance(self._read(tensor), _Scalar)
@@ -97,7 +100,7 @@ class Watch(TorchFunctionMode):
             mark = self._read(count) if isinstance(count, Tensor) else None
             divisor = mark.node if isinstance(mark, _Scalar) else Given(count, declared=True)
             node = Call(torch.div, ((SLOT, SLOT), {}), [node, divisor], in_place=False)
-        formula = Formula(node, divisor, self._branches, self._counts, self._rows)
+        formula = Formula(node, divisor, self._branches, self._counts.values, self._rows)
         formula.mixed = formula.mixed or self._escape
         return formula
 
@@ -115,13 +118,17 @@ class Watch(TorchFunctionMode):
         if name == "batch_norm":
             self._refuse_batch_statistics(args, kwargs)
         result = function(*args, **kwargs)
+        if name in _SIZES and getattr(marked[0][1], "picked", False) and not self._inside_model():
+            self._measured(marked[0][0])
+        elif name.startswith("unique") and not self._inside_model():
+            self._escape = f"{_here(name)} works across the rows of the batch"
         outputs = [args[0]] if in_place and args else _tensors((result,))
         if outputs:
             self._follow_rows(function, name, args, kwargs, marked, outputs)
             if in_place and (base := torch_private.view_base(outputs[0])) is not None:
                 earlier = self._read(base)
                 layout = earlier.layout if isinstance(earlier, Rows) else Layout.UNKNOWN
-                self._mark(base, Rows(layout, self.mixing([base, outputs[0]])))
+                self._mark(base, Rows(layout, self.mixing([base, outputs[0]]), learned=True))
         return result
 
     def _follow_rows(
@@ -144,9 +151,13 @@ class Watch(TorchFunctionMode):
         crosses = dims is not None and rules.crosses_rows(dims, tensor, rows)
         loss = rules.loss_arguments(function, args, kwargs)
         picked = any(mark.picked for _, mark in sources) or rules.picks(name, sources)
+        learned = any(mark.learned for _, mark in sources) or any(isinstance(a, nn.Parameter) for a in args)
+        learned = result.requires_grad or (learned and result.is_floating_point())
 
         count: float | None = None
-        reduces = (crosses and name in rules.SUMS) or (name in ("dot", "vdot") and not single)
+        reduces = (crosses and name in rules.SUMS) or (
+            rules.sums_products(name, result, strict=self.strict) and not single
+        )
         if reduces and name == "mean":
             count = tensor.numel() // max(result.numel(), 1)
         elif reduces and name == "nanmean":
@@ -154,6 +165,13 @@ class Watch(TorchFunctionMode):
         elif loss is not None and loss["reduction"] != "none" and not single:
             count = None if loss["reduction"] == "sum" else rules.denominator(function, loss)
             reduces = count is not None or loss["reduction"] == "sum"
+        is_count = name == "bincount" or (crosses and (name == "any" or (reduces and name in rules.SUMS)))
+        if is_count and not (learned or mixed or result.is_complex()):
+            place = None if self._inside_model() else _here(name)
+            if self._counts.answer(result, count, place):
+                return
+            if place and name == "bincount":
+                mixed = f"{place} works across the rows of the batch"
         if reduces and not result.is_complex():
             size = None if picked else tensor.numel()
             self._mark(result, _Scalar(Reduction(result.clone(), count, size, mixed), result))
@@ -164,11 +182,14 @@ class Watch(TorchFunctionMode):
             known = all(mark.layout is Layout.FIRST for _, mark in sources)
         if not mixed and crosses and rules.is_statistic(name, result if name == "cumsum" else tensor):
             mixed = f"{_here(name)} works across the rows of the batch"
+        elif not mixed and name == "embedding" and kwargs.get("scale_grad_by_freq"):
+            mixed = f"{_here(name)} has scale_grad_by_freq, which counts the tokens of all rows"
         elif not mixed and self.strict and not known:
             mixed = f"{_here(name)} may mix rows"
         for position, output in enumerate(outputs):
             # A recurrent layer's further results, its states, do not have the rows first.
-            self._mark(output, Rows(layout if position == 0 or dims is not None else Layout.UNKNOWN, mixed, picked))
+            where = layout if position == 0 or dims is not None else Layout.UNKNOWN
+            self._mark(output, Rows(where, mixed, picked, learned))
 
     def _extend_formula(
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
@@ -206,22 +227,28 @@ class Watch(TorchFunctionMode):
 
     def _escaped(self, mark: Rows | _Scalar, value: Any) -> Any:
         """Notes a value that left torch. What Python does with it cannot be watched."""
-        if self.strict:
+        if self.strict and not (self._tolerant and isinstance(mark, _Scalar)):
             self._escape = f"the loss reads a tensor into Python, at {_place()}"
         if isinstance(mark, _Scalar):
+            self._counts.read = True
             if isinstance(value, bool):
                 self._branches.append((mark.node, value))
             elif isinstance(value, Real) and _is_plain_sum(mark.node):
-                self._counts.add(float(value))
+                self._counts.values.add(float(value))
         return value
+
+    def _measured(self, picked: Tensor) -> None:
+        """Notes how many rows a mask picked."""
+        self._counts.measured = True
+        self._counts.values.update((*picked.shape[:1], picked.numel()))
+
+    def _inside_model(self) -> bool:
+        return not set(_running_modules()).isdisjoint(self._model.modules())
 
     def _refuse_batch_statistics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._tolerant or not kwargs.get("training", len(args) > 5 and args[5]):
             return
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
-            frame = frame.f_back
-        module = frame.f_locals["self"] if frame else None
+        module = next(_running_modules(), None)
         name = next((name for name, candidate in self._model.named_modules() if candidate is module), "")
         raise Unsplittable(
             f"BatchNorm{f' in {name!r} ({type(module).__name__})' if name else ''} takes its statistics from all rows",
@@ -267,6 +294,15 @@ def _is_plain_sum(node: Node) -> bool:
     while isinstance(node, Call) and rules.plain_name(node.function)[0] in ("detach", "cpu", "float", "double", "long"):
         node = node.operands[0]
     return isinstance(node, Reduction) and node.count is None and not node.mixed
+
+
+def _running_modules() -> Iterator[nn.Module]:
+    """The modules whose `forward` is running, from the innermost."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            yield module
+        frame = frame.f_back
 
 
 def _place() -> str:

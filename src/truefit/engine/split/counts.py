@@ -1,0 +1,57 @@
+"""Sums over rows that carry no gradient, such as `mask.sum()`.
+
+Code takes them into Python, where `max(n, 1)` and `if n > 0` cannot be watched. It can be told other values, though:
+false ones show what depends on a count, and those of the whole batch make it compute what the whole batch would.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+
+from torch import Tensor
+
+from truefit.engine.split.formula import Reduction, Sum
+
+_SKEW = 1009  # beyond the floors and caps that code puts on a count
+
+
+class Counts:
+    """The counts of one piece. Those in `told` are replaced, and with `skewed` the others are falsified.
+
+    Attributes:
+        taken: those taken outside the model, by the place in the code.
+        values: the numbers that were read into Python, and that add up over pieces.
+        read: whether Python has seen any sum, or a comparison of one.
+        measured: whether Python has seen how many rows a mask picked.
+    """
+
+    def __init__(self, told: Mapping[Hashable, Tensor] | None = None, *, skewed: bool = False) -> None:
+        self.taken: dict[Hashable, Reduction] = {}
+        self.values: set[float] = set()
+        self.read = self.measured = False
+        self._told, self._skewed = told or {}, skewed
+        self._visits: Counter[Hashable] = Counter()
+
+    def answer(self, result: Tensor, count: float | None, place: str | None) -> bool:
+        """May change the result. True says that it is now the whole batch's. Inside the model there is no `place`."""
+        if place is not None:
+            self._visits[place] += 1
+            key = (place, self._visits[place], result.shape)
+            if key in self._told:
+                result.copy_(self._told[key])
+                return True
+            self.taken[key] = Reduction(result.clone(), count, None, None)
+        if self._skewed and count is None and result.numel() == 1:
+            result.add_(result.new_tensor(_SKEW))
+        return False
+
+
+def add_up(pieces: list[Counts]) -> dict[Hashable, Tensor]:
+    """The whole batch's value of each count that every piece has taken."""
+    totals = {}
+    for key, first in pieces[0].taken.items():
+        if all(key in piece.taken for piece in pieces):
+            whole = Sum(first)
+            for piece in pieces:
+                whole.add(piece.taken[key])
+            totals[key] = whole.finish(whole.total, 1)
+    return totals

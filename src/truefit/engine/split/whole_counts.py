@@ -1,0 +1,63 @@
+"""A `step` whose counts go through Python, or back into the rows, is exact if each piece is told the batch's."""
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.engine.gradients import Gradients
+from truefit.engine.objective import Objective
+from truefit.engine.split.counts import Counts, add_up
+from truefit.engine.split.formula import Formula, Growth
+from truefit.engine.split.method import Observer, Turns
+from truefit.engine.split.terms import ByTerms
+
+
+class ByWholeCounts(ByTerms):
+    """One pass adds up the counts. In the next they are constants, which leaves a sum of reductions."""
+
+    name = "counts first, then each term by its own denominator"
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective)
+        self._totals: dict[Hashable, Tensor] = {}
+        self._study_rows = 0
+
+    def study(self, sample: Batch | None) -> None:
+        """The counts decide which way the code goes, so each batch is studied under its own."""
+        if sample is None:
+            raise Unsplittable("two rows do not fit in memory together")
+        self._study_rows = sample.rows
+
+    def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
+        self._count(batch, pieces)
+        return super().backward(batch, pieces, gradients, scale)
+
+    def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
+        self._count(batch, pieces)
+        # These formulas hold one batch's counts, so they do not add up over batches.
+        return super().forward(batch, pieces, lambda outcome, _: observe(outcome, None))
+
+    def growth_of(self, formula: Formula) -> dict[int, set[Growth]]:
+        # The count of `(total, count)` is the whole batch's already, if it does not change with the rows.
+        growth = super().growth_of(formula)
+        return {i: kinds - {Growth.DECLARED} if Growth.SAME in kinds else kinds for i, kinds in growth.items()}
+
+    def _counts(self, *, skewed: bool = False) -> Counts:
+        return Counts(self._totals, skewed=skewed)
+
+    def _count(self, batch: Batch, pieces: list[Batch]) -> None:
+        objective = self.objective
+        start = Snapshot(modules_of(objective.task), objective.device)
+        turns, counts = Turns(objective, tolerant=False), [Counts() for _ in pieces]
+        for piece, taken in zip(pieces, counts, strict=True):
+            with turns.of(piece):
+                objective.watch(piece, tolerant=False, counts=taken)
+        self._totals = add_up(counts)
+        if not self._totals:
+            raise Unsplittable("the step takes no count that is the same sum in every piece")
+        self._growth.clear()
+        with weights_guarded(objective.task.model):
+            super().study(batch.take(slice(self._study_rows)))
+        start.restore()

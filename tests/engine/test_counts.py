@@ -1,0 +1,125 @@
+"""Counts that go through Python or back into the rows, where a few rows cannot tell them from constants."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.engine.test_refusals import assert_refused
+from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points
+from truefit import Plan, Trainer, verify
+
+# The rows that the Engine checks first have no positive, one, or only those.
+LABELS = {"none": [0, 0, 0, 0, 1, 2, 1], "one": [1, 0, 0, 0, 2, 1, 0], "all": [1, 2, 1, 0, 0, 0, 1]}
+
+
+def optional_term(losses, mask):
+    return losses.mean() + losses[mask].mean() if mask.any() else losses.mean()
+
+
+def guarded_division(losses, mask):
+    count = mask.sum()
+    return (losses * mask).sum() / count if count > 0 else losses.sum() * 0
+
+
+def normalised_mask(losses, mask):
+    weights = mask.double() + 0.1
+    weights /= weights.mean()
+    return (losses * weights).mean()
+
+
+def balanced(losses, mask):
+    return (losses / torch.bincount(mask.long(), minlength=2)[mask.long()]).sum()
+
+
+SPELLINGS = {
+    "max of an item": lambda losses, mask: losses.sum() / max(mask.sum().item(), 1),
+    "max of an int": lambda losses, mask: (losses * mask).sum() / max(1, int(mask.sum())),
+    "max of a tensor": lambda losses, mask: losses.sum() / max(1, mask.sum()),
+    "or one": lambda losses, mask: losses.sum() / (mask.sum().item() or 1),
+    "epsilon": lambda losses, mask: (losses * mask).sum() / (mask.sum().item() + 1e-3),
+    "cap": lambda losses, mask: losses.sum() / min((mask >= 0).sum().item(), 6),
+    "stated": lambda losses, mask: (losses.sum(), max(int(mask.sum()), 1)),
+    "stated multiple": lambda losses, mask: ((losses * mask).sum(), 3 * int(mask.sum())),
+    "length of the picked": lambda losses, mask: losses[mask].sum() / losses[mask].numel(),
+    "dot product": lambda losses, mask: losses @ mask.double() / mask.sum(),
+    "einsum": lambda losses, mask: torch.einsum("b,b->", losses, mask.double()) / mask.sum(),
+    "optional term": optional_term,
+    "guarded division": guarded_division,
+    "normalised mask": normalised_mask,
+    "balanced": balanced,
+}
+
+
+def task_of(spelling, labels):
+    def step(model, batch):
+        return spelling(F.cross_entropy(model(batch[0]), batch[1], reduction="none"), batch[1] > 0)
+
+    labels = torch.tensor(labels + labels[::-1])
+    data = [(x, y) for (x, _), y in zip(points(14), labels, strict=True)]
+    return make_task(mlp(), data, data[:7], step=step)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("labels", LABELS)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_count_is_that_of_the_whole_batch(name, labels, size):
+    task = task_of(SPELLINGS[name], LABELS[labels])
+    run = assert_trains_like_plain_loop(task, Plan(micro_batch=size), epochs=1)
+    loss = task.step(task.model, torch.utils.data.default_collate(task.val_data))
+    assert run.metrics["loss"] == pytest.approx((loss[0] / loss[1] if isinstance(loss, tuple) else loss).item())
+
+
+def test_verify_passes_counts_through_python():
+    report = verify(task_of(SPELLINGS["max of an item"], LABELS["one"]), Plan(micro_batch=2, recompute=True))
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("labels", ["none", "one"])
+def test_a_floor_under_the_length_of_the_picked_is_refused(labels):
+    task = task_of(lambda losses, mask: losses.sum() / max(len(losses[mask]), 1), LABELS[labels])
+    assert_refused(task, Plan(micro_batch=1), "cannot be split exactly")
+
+
+def test_a_loop_over_the_classes_present_is_refused():
+    task = task_of(lambda losses, mask: sum(losses[mask == c].mean() for c in mask.unique().tolist()), LABELS["none"])
+    assert_refused(task, Plan(micro_batch=1), "`unique` at test_counts.py")
+
+
+def test_a_floor_under_a_count_inside_the_model_is_refused():
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def forward(self, x, y):
+            return {"loss": F.cross_entropy(self.net(x), y, reduction="sum") / max((y > 0).sum().item(), 1)}
+
+    data = [{"x": x, "y": y} for (x, _), y in zip(points(7), LABELS["none"], strict=True)]
+    assert_refused(make_task(Detector(), data, loss=None), Plan(micro_batch=1), "cannot be split exactly")
+
+
+def test_a_count_that_is_only_logged_costs_no_pass():
+    sizes = []
+
+    def step(model, batch):
+        output = model(batch[0])
+        sizes.append((len(output), (output.argmax(1) == batch[1]).sum().item()))
+        return 0.5 * F.cross_entropy(output, batch[1])
+
+    fit(make_task(data=points(21), step=step), Plan(micro_batch=4), max_steps=2)
+    checked = len(sizes)
+    sizes.clear()
+    fit(make_task(data=points(21), step=step), Plan(micro_batch=4), max_steps=3)
+    assert [rows for rows, _ in sizes[checked:]] == [4, 3]
+
+
+@pytest.mark.parametrize("batch_size", [3, 5])
+def test_validation_with_a_count_through_python_is_that_of_the_whole_set(batch_size):
+    def loss(output, target):
+        return (output[:, 0].square() * (target != 1)).sum() / (target != 1).sum().item()
+
+    task = make_task(mlp(), points(), points(), loss=loss, batch_size=batch_size)
+    inputs, labels = torch.utils.data.default_collate(task.val_data)
+    found = Trainer(progress=False, device="cpu").evaluate(task)["loss"]
+    assert found == pytest.approx(loss(task.model(inputs), labels).item(), rel=1e-12)
