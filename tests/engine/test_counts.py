@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.engine.test_refusals import assert_refused
-from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points
+from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points, sequences, tagger, token_loss
 from truefit import Plan, Trainer, verify
 
 # The rows that the Engine checks first have no positive, one, or only those.
@@ -86,14 +86,15 @@ def test_a_loop_over_the_classes_present_is_refused():
     assert_refused(task, Plan(micro_batch=1), "`unique` at test_counts.py")
 
 
-def test_a_floor_under_a_count_inside_the_model_is_refused():
+@pytest.mark.parametrize("count", [lambda y: (y > 0).sum().item(), lambda y: len(y[y > 0])])
+def test_a_floor_under_a_count_inside_the_model_is_refused(count):
     class Detector(nn.Module):
         def __init__(self):
             super().__init__()
             self.net = mlp()
 
         def forward(self, x, y):
-            return {"loss": F.cross_entropy(self.net(x), y, reduction="sum") / max((y > 0).sum().item(), 1)}
+            return {"loss": F.cross_entropy(self.net(x), y, reduction="sum") / max(count(y), 1)}
 
     data = [{"x": x, "y": y} for (x, _), y in zip(points(7), LABELS["none"], strict=True)]
     assert_refused(make_task(Detector(), data, loss=None), Plan(micro_batch=1), "cannot be split exactly")
@@ -123,3 +124,38 @@ def test_validation_with_a_count_through_python_is_that_of_the_whole_set(batch_s
     inputs, labels = torch.utils.data.default_collate(task.val_data)
     found = Trainer(progress=False, device="cpu").evaluate(task)["loss"]
     assert found == pytest.approx(loss(task.model(inputs), labels).item(), rel=1e-12)
+
+
+@pytest.mark.parametrize("plan", [Plan(), Plan(micro_batch=2)])
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_validation_of_a_loss_that_takes_two_passes_is_that_of_the_whole_set(batch_size, plan):
+    def loss(output, target):
+        return -(output.log_softmax(1)[range(len(target)), target] * (target > 0)).sum() / (target > 0).sum()
+
+    task = make_task(mlp(), points(), points(11), loss=loss, batch_size=batch_size)
+    inputs, labels = torch.utils.data.default_collate(task.val_data)
+    found = Trainer(progress=False, device="cpu").evaluate(task, plan)["loss"]
+    assert found == pytest.approx(loss(task.model(inputs), labels).item(), rel=1e-12)
+
+
+def test_an_overflow_in_the_checks_pieces_is_no_refusal():
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") / max((batch[1] > 0).sum().item(), 1)
+
+    task = make_task(mlp(dtype=torch.float32), points(14, dtype=torch.float32), step=step)
+    report = verify(task, Plan(micro_batch=3, precision="fp16"), steps=2)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("mixing", [0, 0.1])
+def test_a_step_that_draws_its_targets_is_still_checked(mixing):
+    def step(model, batch):
+        hidden = torch.rand(batch[0].shape) < 0.15
+        output = model(batch[0].masked_fill(hidden, 0))
+        return token_loss(output * (1 + mixing * len(output)), batch[0].masked_fill(~hidden, -100))
+
+    task = make_task(tagger(), sequences([1] * 7, length=30), step=step)
+    if mixing:
+        assert_refused(task, Plan(micro_batch=3), "mixes rows")
+    else:
+        assert verify(task, Plan(micro_batch=3)).ok

@@ -157,3 +157,36 @@ def test_verify_leaves_the_statistics_of_a_teacher_as_they_were():
     before = copy.deepcopy(teacher)
     assert verify(make_task(step=lambda model, batch: F.mse_loss(model(batch[0]), teacher(batch[0]))), Plan()).ok
     assert_same_state(teacher, before)
+
+
+def unread_average(model, output):
+    model.codes.data.lerp_(output.detach().mean(0), 0.1)
+    return output
+
+
+def tensor_counter(model, output):
+    model.centre += 1
+    return output * (2 if model.centre[0] > 50 else 1)
+
+
+@pytest.mark.parametrize("plan", [Plan(micro_batch=2), Plan(recompute=True)])
+@pytest.mark.parametrize("rule", [warm_up, unread_average, tensor_counter])
+def test_state_that_would_advance_twice_is_refused_in_a_block(rule, plan):
+    model = nn.Sequential(Stateful(rule), nn.Linear(3, 4).double(), Stateful(rule))
+    with pytest.raises(PlanError, match="in a buffer"):
+        fit(make_task(model), plan, max_steps=1)
+
+
+def test_a_block_may_count_its_calls():
+    def count(model, output):
+        model.calls += 1
+        return output
+
+    model = nn.Sequential(Stateful(count), nn.Linear(3, 4).double(), Stateful(count))
+    assert_trains_like_plain_loop(make_task(model), Plan(recompute=True), tolerance=0)
+
+
+def test_a_hook_that_clips_the_gradient_of_a_weight_is_refused_before_it_first_clips():
+    model = mlp()
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-5, 5))
+    assert_refused(make_task(model), Plan(micro_batch=2), "the gradient of '0.weight'")

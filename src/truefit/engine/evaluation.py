@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from truefit.engine.split.terms import ByTerms
 class Evaluator:
     def __init__(self, task: Task, plan: Plan, device: torch.device) -> None:
         self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics))
+        # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
+        self._whole = replace(self._objective, strict=False)
         self._size = plan.micro_batch
         self.splitter = Splitter(self._objective, plan)
 
@@ -36,7 +39,7 @@ class Evaluator:
                 task.loss.eval()
             while True:
                 randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
-                totals = _Totals(self._objective)
+                totals = _Totals(self._whole)
                 try:
                     for batch in batches():
                         self._add(batch, totals)
@@ -50,7 +53,7 @@ class Evaluator:
     def _add(self, batch: Batch, totals: "_Totals") -> None:
         loss: float | None
         if self._size is None or batch.rows <= self._size:
-            outcome, formula = self._objective.watch(batch, tolerant=True)
+            outcome, formula = self._whole.watch(batch, tolerant=True)
             totals.observe(outcome, formula)
             loss = outcome.loss().item()
             if not math.isfinite(loss) and has_no_target(formula):

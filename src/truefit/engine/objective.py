@@ -37,6 +37,7 @@ class Objective:
     device: torch.device
     precision: str | None
     keep_output: bool = False
+    strict: bool = True  # whether a `loss` is watched with nothing taken on trust
 
     def computing(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)
@@ -81,7 +82,7 @@ class Objective:
             inputs, target = self.pair(data)
             output = self._output(inputs, watch, tolerant)
             if watch is not None:
-                watch.strict = True
+                watch.strict = self.strict
             total = self.loss_of(output, target)
         elif self.task.step is not None:
             total, count, output = self._step(data)

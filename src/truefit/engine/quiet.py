@@ -8,6 +8,7 @@ from torch import Tensor
 from truefit.core.torch_private import TorchDispatchMode, argument_names, operator_name
 
 _UNIFORM = 0.6  # keeps a unit or a branch, whether the test is `u > p` or `floor(u + 1 - p)`, for any usual p
+_LOW_UNIFORM = 0.01  # picks every target, where the test is `u < p`
 _NORMAL = 0.5  # not zero, which would hide the gradient of a learned scale
 
 
@@ -18,13 +19,14 @@ class Quiet(TorchDispatchMode):
     alone. Permutations are left random, since they do mix rows.
 
     Attributes:
+        low: whether uniform draws are low, for a step that finds no target otherwise.
         silenced: whether any draw was replaced.
         dtypes: those of all results, from which a comparison takes its tolerance.
     """
 
     def __init__(self, *, silence: bool = True) -> None:
         super().__init__()
-        self.silenced = False
+        self.low = self.silenced = False
         self.dtypes: set[torch.dtype] = set()
         self._silence = silence
 
@@ -58,7 +60,7 @@ class Quiet(TorchDispatchMode):
             value = 1
         elif name in ("rand", "uniform"):
             low, high = given.get("from", 0), given.get("to", 1)
-            value = low + _UNIFORM * (high - low)
+            value = low + (_LOW_UNIFORM if self.low else _UNIFORM) * (high - low)
         elif name in ("randn", "normal"):
             value = given.get("mean", 0) + _NORMAL * given.get("std", 1)
         elif name in ("randint", "random"):

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from truefit.core import randomness, rounding, torch_private, tree
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers
 from truefit.core.structure import find_blocks
+from truefit.engine.split.leftovers import spoiled
 
 _OBJECT_DEPTH = 3
 
@@ -46,7 +48,7 @@ class Recomputer:
                     stack.callback(own.__setitem__, "forward", own["forward"])
                 else:
                     stack.callback(own.pop, "forward")
-                own["forward"] = self._wrap(name or "the model", block, block.forward, audit)
+                own["forward"] = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, audit)
             yield
 
     def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], audit: bool) -> Callable[..., Any]:
@@ -86,6 +88,7 @@ class _Call:
         self._first = arguments
         self._kept = _replica(arguments, self._keep, {})
         self._fingerprint: list[float] = []
+        self._counters: list[tuple[nn.Module, str, Any]] = []
         self._recomputing = False
 
     def __call__(self, marker: Tensor) -> Any:
@@ -96,11 +99,51 @@ class _Call:
         if self._audit:
             with torch_private.function_modes_off():
                 self._fingerprint = _fingerprint(output)
+            self._counters = [change for change in self._attributes.changed() if type(change[2]) in (int, float)]
         return output
 
     def _again(self) -> Any:
         if any(torch_private.version(tensor) != version for tensor, version in self._versions):
             raise InputChanged
+        if not self._audit:
+            return self._replay()
+        state = [
+            [*module.parameters(recurse=False), *filter(torch.is_tensor, vars(module).values())]
+            for module in self._modules
+        ]
+        before = repr(_fingerprint(state))
+        if self._counters:
+            self._try_later_counters()
+        output = self._replay()
+        if repr(_fingerprint(state)) != before:
+            raise self._refusal("it changes a weight or a tensor attribute in place, which would be done twice")
+        self._compare(output)
+        return output
+
+    def _try_later_counters(self) -> None:
+        """Recomputing advances a counter twice, which may change nothing until a warm-up ends."""
+        attributes = Attributes(self._modules)
+        try:
+            for module, name, value in self._counters:
+                vars(module)[name] = spoiled(value)
+            with saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides this run from the checkpoint
+                output = self._replay()
+        except Exception:  # no real run has such values
+            return
+        finally:
+            attributes.restore()
+        self._compare(output)
+
+    def _compare(self, output: Any) -> None:
+        if not _agree(self._fingerprint, output):
+            raise self._refusal("its output depends on state that truefit cannot put back, such as a Python counter")
+
+    def _refusal(self, cause: str) -> PlanError:
+        return PlanError(
+            f"{self._name} cannot be recomputed: {cause}. Keep that state in a buffer, or leave recompute out."
+        )
+
+    def _replay(self) -> Any:
         args, kwargs = _replica(self._kept, self._lend, {})
         attributes = Attributes(self._modules)
         self._attributes.restore(replayed_only=True)
@@ -108,17 +151,10 @@ class _Call:
         try:
             with randomness.aside(self._random.device), self._buffers.lent():
                 self._random.restore()
-                output = self._forward(*args, **kwargs)
+                return self._forward(*args, **kwargs)
         finally:
             self._recomputing = False
             attributes.restore(replayed_only=True)
-        if self._audit and not _agree(self._fingerprint, output):
-            raise PlanError(
-                f"{self._name} cannot be recomputed: it gave another output when it was run again. It depends on "
-                "state that truefit cannot put back, such as a Python counter. Keep that state in a buffer, or use "
-                "micro_batch instead of recompute."
-            )
-        return output
 
     def _keep(self, tensor: Tensor) -> Tensor:
         kept = tensor.detach().clone() if self._copy_inputs else tensor.detach()
@@ -173,4 +209,6 @@ def _agree(before: list[float], output: Any) -> bool:
     # Some kernels of a GPU add in another order each time.
     allowed = rounding.tolerance(rounding.coarsest_epsilon((t.dtype for t in tensors), device)) / 100
     after = _fingerprint(output)
-    return len(before) == len(after) and not any(abs(a - b) > allowed * a for a, b in zip(before, after, strict=True))
+    if len(before) != len(after):
+        return False
+    return all(abs(a - b) <= allowed * a or repr(a) == repr(b) for a, b in zip(before, after, strict=True))

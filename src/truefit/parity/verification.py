@@ -114,10 +114,11 @@ class _Duel:
         self._report.note(f"A plain batch does not fit, so {rows} of its {batch.rows} rows were compared{pieces}.")
         return batch.take(range(rows))
 
-    def step(self, batch: Batch) -> None:
+    def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
         quiet = Quiet(silence=batch.rows > (engine.plan.micro_batch or batch.rows))
+        quiet.low = low
 
         def plain(epsilon: float = 0) -> float:
             start.restore()
@@ -136,8 +137,11 @@ class _Duel:
         if quiet.silenced:
             self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
         if loss is None and not math.isfinite(expected_loss):
-            self._report.note("A batch with no target was skipped.")
             start.buffers.restore()
+            if quiet.silenced and not low:  # the step may draw its targets
+                self.step(batch, low=True)
+            else:
+                self._report.note("A batch with no target was skipped.")
             return
 
         allowed = rounding.tolerance(epsilon)

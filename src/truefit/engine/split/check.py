@@ -17,6 +17,7 @@ from truefit.engine.split.leftovers import Leftover, Leftovers, leftovers
 from truefit.engine.split.method import Method
 
 _SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
+_BOOST = 2.0**10  # so that a hook which clips large gradients, and would clip each piece's, does so here
 _LOSS = "the loss"
 
 Sketches = dict[str, Tensor]
@@ -51,7 +52,9 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
         method.study(sample)
     if method.tolerant:
         return True
-    method = method.for_check()
+    if torch.float16 not in quiet.dtypes:
+        scale *= _BOOST
+    studied, method = method, method.for_check()
 
     def whole(jitter: float = 0) -> Sketches:
         with (
@@ -67,8 +70,13 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
 
     quiet.dtypes.clear()
     expected = whole()
+    if quiet.silenced and not _shows_something(expected):
+        quiet.low = True
+        with trial():
+            studied.study(sample)
+        expected = whole()
     epsilon = rounding.coarsest_epsilon(quiet.dtypes, objective.device)
-    if not all(sketch.isfinite().all() for sketch in expected.values()):
+    if not _finite(expected):
         return False
     with trial(left_by_pieces):
         pieces = [sample.take(slice(cut)), sample.take(slice(cut, None))]
@@ -78,6 +86,8 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
             found = _sketches(method.backward(sample, pieces, gradients, scale), gradients)
         host_draws = RandomState.capture().host_draws_since(start.random)
 
+    if objective.precision == "fp16" and not _finite(found):  # an overflow, which lowers the scale
+        return False
     errors = _errors(expected, found)
     allowed = rounding.tolerance(epsilon)
     if max(errors.values()) > allowed:
@@ -97,12 +107,23 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
         return _errors({_LOSS: expected[_LOSS]}, _sketches(loss, None))[_LOSS] > allowed
 
     suspects = [left for key, left in left_by_pieces.items() if left.differs(left_by_whole.get(key), allowed)]
-    if suspects and is_read(*suspects):
+    culprit = next((suspect for suspect in suspects if suspect.is_weight), None)
+    if culprit is None and suspects and is_read(*suspects):
+        culprit = next(filter(is_read, suspects), suspects[0])
+    if culprit is not None:
         raise Unsplittable(
-            f"{next(filter(is_read, suspects), suspects[0]).name} is changed by each piece, and read by the next pass",
+            f"{culprit.name} is changed by each piece, and later passes depend on it",
             "Keep a counter in a buffer, and make other changes in a callback's on_update.",
         )
-    return any(sketch.any() for name, sketch in expected.items() if name != _LOSS or gradients is None)
+    return _shows_something(expected)
+
+
+def _finite(sketches: Sketches) -> bool:
+    return all(sketch.isfinite().all() for sketch in sketches.values())
+
+
+def _shows_something(sketches: Sketches) -> bool:
+    return _finite(sketches) and any(s.any() for name, s in sketches.items() if name != _LOSS or len(sketches) == 1)
 
 
 def _sketches(loss: float | None, gradients: Gradients | None) -> Sketches:
@@ -139,4 +160,4 @@ def _refusal(errors: dict[str, float], rows: int, host_draws: bool) -> Unsplitta
             f"{seen}. Either rows are mixed, or the draws from NumPy's or Python's generator differ for each row",
             "Draw them from torch, whose randomness the check can switch off, or in the data set.",
         )
-    return Unsplittable(f"{seen}, so the model or its loss mixes rows")
+    return Unsplittable(f"{seen}, so the model or its loss mixes rows, or a hook changes gradients")

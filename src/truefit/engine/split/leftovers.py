@@ -26,6 +26,7 @@ class Leftover:
     shapes: list[Any]
     sizes: list[float]
     spoil: Callable[[], Any]
+    is_weight: bool = False
 
     def differs(self, other: "Leftover | None", allowed: float) -> bool:
         if other is None:
@@ -47,24 +48,26 @@ def leftovers(model: nn.Module, before: Attributes, written: dict[Tensor, Tensor
             "the attribute " + repr(f"{paths.get(module, 'loss')}.{name}".lstrip(".")),
             [getattr(leaf, "shape", ()) for leaf in values],
             [rounding.norm(leaf) if isinstance(leaf, Tensor) else leaf for leaf in values],
-            partial(vars(module).__setitem__, name, tree.map_leaves(_spoiled, value)),
+            partial(vars(module).__setitem__, name, tree.map_leaves(spoiled, value)),
         )
-    weights = {parameter: f"the weight {name!r}" for name, parameter in model.named_parameters()}
+    weights: dict[Tensor, str] = {parameter: f"the weight {name!r}" for name, parameter in model.named_parameters()}
     for tensor, old in written.items():
         if tensor.dtype != torch.bool:
             name = weights.get(tensor, f"a tensor of shape {tuple(tensor.shape)} that outlives the step")
-            found[view_of(tensor)] = Leftover(name, [], [rounding.norm(tensor - old)], partial(_spoil, tensor))
+            change = rounding.norm(tensor - old)
+            found[view_of(tensor)] = Leftover(name, [], [change], partial(_spoil, tensor), tensor in weights)
     return found
 
 
 def _spoil(tensor: Tensor) -> None:
-    tensor.data.copy_(_spoiled(tensor))
+    tensor.data.copy_(spoiled(tensor))
 
 
-def _spoiled(value: Any) -> Any:
+def spoiled(value: Any) -> Any:
+    """A value beyond any threshold, which shows however faintly it is read."""
     if isinstance(value, Tensor):
         if value.is_floating_point():
-            return value.detach() * math.nan
+            return torch.full_like(value, math.inf)
         # An integer tensor may be an index, which must stay in range, unless it is a single counter.
         return value + _LATER if value.ndim == 0 and value.dtype in (torch.int32, torch.int64) else value
-    return math.nan if isinstance(value, float) else value + _LATER if type(value) is int else value
+    return math.inf if isinstance(value, float) else value + _LATER if type(value) is int else value

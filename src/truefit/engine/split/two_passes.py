@@ -14,7 +14,7 @@ from truefit.core.randomness import RandomState
 from truefit.core.state import Buffers, Snapshot, identical, modules_of
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.objective import Objective, Outcome
-from truefit.engine.split.formula import has_no_target
+from truefit.engine.split.formula import Formula, has_no_target
 from truefit.engine.split.method import Method, Observer, Turns
 from truefit.engine.split.watch import Watch
 
@@ -54,7 +54,7 @@ class TwoPasses(Method):
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
         device, modules = self.objective.device, modules_of(self.objective.task)
         start = Snapshot(modules, device)
-        outcome, joined, loss = self._first_pass(batch, pieces)
+        outcome, joined, loss = self._first_pass(batch, pieces)[:3]
         if loss is None or not math.isfinite(loss):
             return loss
         if not outcome.total.requires_grad:
@@ -78,14 +78,14 @@ class TwoPasses(Method):
         return loss
 
     def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
-        outcome, _, loss = self._first_pass(batch, pieces)
-        observe(outcome, None)
+        outcome, _, loss, formula = self._first_pass(batch, pieces)
+        observe(outcome, formula)
         return loss
 
     def _run(self, piece: Batch) -> tuple[Any, Watch]:
         return self.objective.watch_model(piece, tolerant=self.tolerant)
 
-    def _first_pass(self, batch: Batch, pieces: list[Batch]) -> "tuple[Outcome, list[_Joined], float | None]":
+    def _first_pass(self, batch: Batch, pieces: list[Batch]) -> "tuple[Outcome, list[_Joined], float | None, Formula]":
         objective = self.objective
         turns, parts = Turns(objective, tolerant=self.tolerant), []
         for piece in pieces:
@@ -108,7 +108,8 @@ class TwoPasses(Method):
         wholes = iter(joined)
         output = tree.map_tensors(lambda _: next(wholes).tensor.clone(), output)
         target = Batch(objective.pair(batch.data)[1]).on(objective.device)
-        with objective.computing(), watch.active():
+        whole = Watch((output, target), batch.rows, objective.task.model, tolerant=True)
+        with objective.computing(), watch.active(), whole:
             total = objective.loss_of(output, target)
         if not self.tolerant and watch.depends_on_batch(total):
             raise Unsplittable(
@@ -116,15 +117,8 @@ class TwoPasses(Method):
                 "Return that tensor from the model, so that the loss gets it for every row.",
             )
         outcome, loss = Outcome(total, None, output, (None, target)), total.item()
-        if math.isnan(loss) and self._has_no_target(output, target, batch.rows):
-            return outcome, joined, None
-        return outcome, joined, loss
-
-    def _has_no_target(self, output: Any, target: Any, rows: int) -> bool:
-        watch = Watch((output, target), rows, self.objective.task.model, tolerant=True)
-        with self.objective.computing(), watch.active():
-            total = self.objective.loss_of(output, target)
-        return has_no_target(watch.formula(total))
+        formula = whole.formula(total)
+        return outcome, joined, None if math.isnan(loss) and has_no_target(formula) else loss, formula
 
 
 class _Joined:

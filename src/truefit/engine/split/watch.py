@@ -93,7 +93,8 @@ class Watch(TorchFunctionMode):
         elif isinstance(mark, _Scalar):
             node = mark.node
         else:
-            cause = self._mixing_under(mark) or "the loss is no sum or mean over the rows"
+            unseen = "the loss comes from no tensor of the batch; make the tensors in collate, not in the step"
+            cause = self._mixing_under(mark) or ("the loss is no sum or mean over the rows" if mark else unseen)
             node = Reduction(total, self._rows, None, cause)
         divisor = None
         if count is not None:
@@ -118,7 +119,7 @@ class Watch(TorchFunctionMode):
         if name == "batch_norm":
             self._refuse_batch_statistics(args, kwargs)
         result = function(*args, **kwargs)
-        if name in _SIZES and getattr(marked[0][1], "picked", False) and not self._inside_model():
+        if name in _SIZES and getattr(marked[0][1], "picked", False):
             self._measured(marked[0][0])
         elif name.startswith("unique") and not self._inside_model():
             self._escape = f"{_here(name)} works across the rows of the batch"
@@ -227,7 +228,7 @@ class Watch(TorchFunctionMode):
 
     def _escaped(self, mark: Rows | _Scalar, value: Any) -> Any:
         """Notes a value that left torch. What Python does with it cannot be watched."""
-        if self.strict and not (self._tolerant and isinstance(mark, _Scalar)):
+        if self.strict:
             self._escape = f"the loss reads a tensor into Python, at {_place()}"
         if isinstance(mark, _Scalar):
             self._counts.read = True
@@ -240,7 +241,8 @@ class Watch(TorchFunctionMode):
     def _measured(self, picked: Tensor) -> None:
         """Notes how many rows a mask picked."""
         self._counts.measured = True
-        self._counts.values.update((*picked.shape[:1], picked.numel()))
+        if not self._inside_model():  # there, some expert's share of the rows would match any small constant
+            self._counts.values.update((*picked.shape[:1], picked.numel()))
 
     def _inside_model(self) -> bool:
         return not set(_running_modules()).isdisjoint(self._model.modules())
