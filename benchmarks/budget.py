@@ -1,16 +1,15 @@
 """A plain loop beside truefit under a budget: peak memory from outside, time an update, and the losses.
 
-python benchmarks/budget.py [vit224 | finetune_vit]
+python benchmarks/budget.py [vit224 | finetune_vit | late_long_batch | batch_norm]
 """
 
 import json
-import statistics
 import sys
 from pathlib import Path
 
 from outside import run_fresh
 
-JOBS = {"vit224": ("1GB", 6), "finetune_vit": ("3GB", 6)}
+JOBS = {"vit224": ("1GB", 6), "finetune_vit": ("3GB", 6), "late_long_batch": ("700MB", 6), "batch_norm": ("950MB", 6)}
 
 
 def child(name: str, side: str) -> None:
@@ -42,8 +41,10 @@ def child(name: str, side: str) -> None:
 def main(name: str) -> None:
     plain, planned = (run_fresh(__file__, name, side) for side in ("plain", "truefit"))
     for result in (plain, planned):
-        ratio = statistics.median(result["seconds"][2:]) / statistics.median(plain["seconds"][2:])
-        print(f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time an update")
+        ratio = sum(result["seconds"][4:]) / sum(plain["seconds"][4:])
+        print(
+            f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time"
+        )
         print("  losses", *(f"{loss:.6f}" for loss in result["losses"]))
     difference = max(abs(a - b) for a, b in zip(plain["losses"], planned["losses"], strict=True))
     print(f"largest difference in a loss: {difference:.1e}")

@@ -106,8 +106,38 @@ def graph() -> truefit.Task:
     return truefit.Task(Network(), loader, step=lambda model, b: F.cross_entropy(model(b), b.y), optimizer=_adamw)
 
 
+def late_long_batch() -> truefit.Task:
+    """Sequences of 8 tokens, and a last batch of 1,024."""
+
+    def pad(rows: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return tokens, tokens.roll(-1, 1)
+
+    layers = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(2000, 128), *layers, nn.Linear(128, 2000))
+    rows = [torch.randint(2000, (8 if row < 5 * 32 else 1024,)) for row in range(6 * 32)]
+    return truefit.Task(
+        model,
+        rows,
+        loss=lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+        collate=pad,
+        batch_size=32,
+        shuffle=False,
+        optimizer=_adamw,
+    )
+
+
+def batch_norm() -> truefit.Task:
+    def layer() -> list[nn.Module]:
+        return [nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()]
+
+    blocks = [nn.Sequential(*layer(), *layer()) for _ in range(10)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
+    return _classifier(nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *blocks, *head), (3, 32, 32), 200)
+
+
 WORKLOADS: dict[str, Callable[[], truefit.Task]] = {
-    build.__name__: build for build in (mlp, convnet, resnet, vit, gpt2, bert, t5, graph)
+    build.__name__: build for build in (mlp, convnet, resnet, vit, gpt2, bert, t5, graph, late_long_batch, batch_norm)
 } | {"vit224": lambda: vit(image_size=224)}
 
 

@@ -75,6 +75,12 @@ def test_the_smallest_budget_that_is_named_works():
     assert seen
 
 
+def test_the_smallest_budget_does_not_count_on_a_refused_split():
+    with pytest.raises(BudgetError, match="(?s)whole batches.*BatchNorm") as error:
+        find_plan(hungry_task(100, norm=True), "1MB")
+    assert find_plan(hungry_task(100, norm=True), error.value.needed).recompute
+
+
 def test_a_given_plan_that_would_exceed_the_budget():
     task = hungry_task(1000)
     seen = rows_seen_by(task.model)

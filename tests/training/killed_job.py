@@ -62,22 +62,21 @@ def start(run_dir, epochs=3):
 
 def kill_once(run_dir, draw, *, in_a_save, epochs=3):
     """Starts the job, and kills it and its workers at a drawn moment. True if a save was left unfinished."""
-    drafts = Path(run_dir) / ".saving"
     with start(run_dir, epochs) as job:
         for _ in range(draw.randint(1, 4)):
             assert job.stdout.readline().strip().isdigit(), job.stderr.read()
         if in_a_save:
-            while job.poll() is None and not _saving(drafts):
+            while job.poll() is None and not is_saving(run_dir):
                 pass
         else:
             time.sleep(draw.uniform(0, 0.01))
         os.killpg(job.pid, signal.SIGKILL)
     assert job.returncode == -signal.SIGKILL
-    return _saving(drafts)
+    return is_saving(run_dir)
 
 
-def _saving(drafts):
-    return any(files for _, _, files in os.walk(drafts))
+def is_saving(run_dir):
+    return any(files for _, _, files in os.walk(Path(run_dir) / ".saving"))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,10 @@ def optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
                 ratios[key] = _ratios(type(optimizer), group, trained[0])
             kept, passing, all_at_once = ratios[key]
             state += kept * sum(sizes)
-            temporary = max(temporary, passing * (sum(sizes) if all_at_once else max(sizes)))
+            # One by one, the last temporary of a parameter is still alive while those of the next are made.
+            *_, second, largest = sorted([0, *sizes])
+            one_by_one = passing * largest if passing <= 1 else (passing - 1) * largest + second
+            temporary = max(temporary, passing * sum(sizes) if all_at_once else one_by_one)
     return OptimizerMemory(round(state), round(temporary))
 
 

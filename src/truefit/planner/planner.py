@@ -50,6 +50,11 @@ class Planner:
         """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
         started = started or time.monotonic()
         best = self._search(batch)
+        if best is None and batch is not None and not self._method_known:
+            # The smallest budget must not count on a split that would be refused. Single rows show most causes.
+            single = self._leanest()[-1]
+            if self._splits_training(single) and self._forecast.footprint_beyond_budget(single):
+                self.learn_method(batch, single)
         if best is None and self.refusal and self._may_be_inexact and self._base.exact:
             self._base, self._method_known = replace(self._base, exact=False), False
             best = self._search(batch)

@@ -9,6 +9,8 @@ from truefit.core import randomness, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError, warn
 from truefit.core.randomness import RandomState
+from truefit.core.recipe.course import Position
+from truefit.core.recipe.steps import attached
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.memory.gauge import PeakMeter
@@ -71,6 +73,11 @@ class Loop:
             "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.callbacks)),
         }
 
+    def position(self) -> Position:
+        """An epoch lasts until it has been validated."""
+        run, place = self.run, self._place
+        return Position(run.epoch - place.epoch_to_close, place.batch, self.engine.steps, run.metrics)
+
     def start(self) -> None:
         self._call("on_start")
 
@@ -124,7 +131,8 @@ class Loop:
 
     def _update(self, batch: Batch) -> None:
         run = self.run
-        loss = supervised.compute(self.engine, self.steward, batch)
+        with attached(run.task):
+            loss = supervised.compute(self.engine, self.steward, batch)
         self._place.batch += 1
         if loss is None:
             if not self._skipped:

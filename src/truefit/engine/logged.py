@@ -1,0 +1,167 @@
+"""Validation of a module that has its own `validation_step`: what it logs, with every row counted once."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truefit.core import randomness, rounding, tree
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.devices import autocast
+from truefit.core.errors import warn
+from truefit.core.plan import Plan
+from truefit.core.recipe.logbook import Entry, Logbook
+from truefit.core.recipe.steps import Recipe
+from truefit.engine.quiet import Quiet
+from truefit.engine.split.formula import Formula, Growth, Tally
+from truefit.engine.split.splitter import rows_to_check
+from truefit.engine.split.watch import Watch
+
+
+class _Value(NamedTuple):
+    number: float
+    weight: float
+    reduction: str
+    formula: Formula | None = None
+
+
+class _Habit(NamedTuple):
+    """How a logged value follows the number of rows."""
+
+    growth: dict[int, set[Growth]] | None = None
+    fixed_weight: bool = False
+
+
+class LoggedValidation:
+    """Batches are combined as Lightning does it: a mean by their rows, unless `reduce_fx` or `batch_size` is given.
+
+    A split batch first has its own value put together from its pieces, by the formula that a split loss would use.
+    """
+
+    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device) -> None:
+        self._recipe, self._plan, self._device = recipe, plan, device
+        self._habits: dict[str, _Habit] | None = None
+
+    def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
+        """Call it with the model in eval mode, and with no gradients."""
+        recipe, objects = self._recipe, Logbook()
+        series: dict[str, list[_Value]] = {}
+        with recipe.undone_on_failure():
+            opening = recipe.call_hook("on_validation_epoch_start")
+            for index, batch in enumerate(batches()):
+                for name, value in self._of_batch(batch, index, objects).items():
+                    series.setdefault(name, []).append(value)
+            closing = recipe.call_hook("on_validation_epoch_end")
+        results: dict[str, Any] = {"loss": math.nan} | {name: _reduced(values) for name, values in series.items()}
+        for book in (opening, closing):
+            results |= {name: float(entry.value) for name, entry in book.entries.items()}
+            _note_objects(book, objects)
+        results |= _computed(objects)
+        return results if "loss" in series else results | {"loss": results.get("val_loss", results["loss"])}
+
+    def _of_batch(self, batch: Batch, index: int, objects: Logbook) -> dict[str, _Value]:
+        pieces = batch.split(self._plan.micro_batch)
+        if len(pieces) == 1:
+            return self._pass(batch, index, objects, watched=False)
+        if self._habits is None:
+            self._habits = self._study(batch, index)
+        return _joined([self._pass(piece, index, objects) for piece in pieces], self._habits)
+
+    def _pass(self, piece: Batch, index: int, objects: Logbook | None, *, watched: bool = True) -> dict[str, _Value]:
+        """With no `objects` to note the logged ones in, the pass does not count, and leaves no trace."""
+        data = piece.on(self._device)
+        watch = Watch(data, piece.rows, self._recipe.module, tolerant=True) if watched else None
+        with autocast(self._device, self._plan.precision), watch.active() if watch else nullcontext():
+            book, keep = self._recipe.validate(data, index)
+        if objects is not None:
+            keep()
+            _note_objects(book, objects)
+        return {name: _value(entry, piece, watch) for name, entry in book.entries.items()}
+
+    def _study(self, batch: Batch, index: int) -> dict[str, _Habit]:
+        """Runs a few rows whole and in unequal pieces, and warns of the values that the pieces do not give."""
+        rows = min(batch.rows, rows_to_check(self._plan.micro_batch or 1, self._plan.check_rows))
+        if rows < 2:
+            return {}
+        cut, quiet = (rows - 1) // 2 or 1, Quiet()
+        with randomness.aside(self._device), quiet:
+            parts = (slice(rows), slice(cut), slice(cut, rows))
+            whole, *pieces = (self._pass(batch.take(part), index, None) for part in parts)
+        habits = {}
+        for name, value in whole.items():
+            values = [value, *(piece[name] for piece in pieces if name in piece)]
+            tally = _tally(values)
+            habits[name] = _Habit(tally.growth() if tally else None, all(v.weight == value.weight for v in values))
+        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self._device))
+        differing = [
+            repr(name)
+            for name, value in _joined(pieces, habits).items()
+            if name in whole and abs(value.number - whole[name].number) > allowed * (abs(value.number) + 1e-2)
+        ]
+        if differing:
+            warn(
+                f"In validation, {', '.join(differing)} of a whole batch cannot be put together from its pieces, so it "
+                "depends on micro_batch. Log a mean or sum over the rows as a tensor, or a torchmetrics object."
+            )
+        return habits
+
+
+def _value(entry: Entry, piece: Batch, watch: Watch | None) -> _Value:
+    formula = watch.formula(entry.value) if watch and isinstance(entry.value, Tensor) else None
+    weight = (piece.samples or piece.rows) if entry.weight is None else entry.weight
+    return _Value(float(entry.value), float(weight), entry.reduction, formula)
+
+
+def _joined(pieces: list[dict[str, _Value]], habits: Mapping[str, _Habit]) -> dict[str, _Value]:
+    joined = {}
+    for name in dict.fromkeys(name for piece in pieces for name in piece):
+        values, habit = [piece[name] for piece in pieces if name in piece], habits.get(name, _Habit())
+        number = _reduced(values)
+        tally = _tally(values)
+        growth = habit.growth or {}
+        if tally is not None and growth.keys() == tally.growth().keys():
+            with suppress(Unsplittable):
+                solved = tally.solve(growth).loss
+                number = math.nan if solved is None else solved
+        weight = values[0].weight if habit.fixed_weight else sum(value.weight for value in values)
+        joined[name] = _Value(number, weight, values[0].reduction)
+    return joined
+
+
+def _tally(values: list[_Value]) -> Tally | None:
+    """None unless all have one formula over sums of rows."""
+    tally = Tally()
+    try:
+        for value in values:
+            if value.formula is None or value.formula.mixed:
+                return None
+            tally.add(value.formula)
+    except Unsplittable:
+        return None
+    return tally
+
+
+def _reduced(values: list[_Value]) -> float:
+    numbers = [value.number for value in values]
+    if (reduction := values[0].reduction) != "mean":
+        return float(getattr(torch, reduction)(torch.tensor(numbers, dtype=torch.float64)))
+    weight = sum(value.weight for value in values)
+    return sum(value.number * value.weight for value in values if value.weight) / weight if weight else math.nan
+
+
+def _note_objects(book: Logbook, objects: Logbook) -> None:
+    objects.objects |= book.objects
+    objects.collections += [new for new in book.collections if all(new is not known for known in objects.collections)]
+
+
+def _computed(book: Logbook) -> dict[str, Any]:
+    results = {name: metric.compute() for name, metric in book.objects.items()}
+    for collection in book.collections:
+        results |= collection.compute()
+    results = tree.map_tensors(Tensor.tolist, results)
+    for metric in (*book.objects.values(), *book.collections):
+        metric.reset()
+    return results

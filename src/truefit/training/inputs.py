@@ -1,0 +1,61 @@
+"""What a Trainer was last given: a Task, or a module and its datamodule."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from truefit.core.recipe.course import Course
+from truefit.core.recipe.reading import has_own_loader
+from truefit.core.task import Task, as_task
+from truefit.data.source import Source
+from truefit.training.limits import Limits, batch_limit
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self.task: Task | None = None
+        self.datamodule: Any = None
+
+    def take(self, given: Any, datamodule: Any) -> Task:
+        """A module with no loader of its own goes on with the last datamodule."""
+        if datamodule is None and not isinstance(given, Task) and not has_own_loader(given):
+            datamodule = self.datamodule
+        self.task = as_task(given, datamodule)
+        self.datamodule = None if isinstance(datamodule, DataLoader) else datamodule
+        return self.task
+
+    def loader(self, *, validation: bool = False) -> DataLoader[Any] | None:
+        """The user's own loader, or one like it where the Task has bare data or overrides the batch size."""
+        if self.task is None or (data := self.task.val_data if validation else self.task.train_data) is None:
+            return None
+        source, collate = Source(self.task, validation=validation), self.task.collate
+        if isinstance(data, DataLoader):
+            if source.batch_size in (None, data.batch_size):
+                return data
+            collate = collate or data.collate_fn
+        shuffle = source.order_name() == "shuffled"
+        return DataLoader(source.dataset, source.batch_size, shuffle, collate_fn=collate, drop_last=source.drop_last)
+
+
+def run_length(task: Task, max_epochs: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
+    """The limits on epochs and steps. With none, the Task's own number of steps, or else one epoch."""
+    if max_epochs is None and max_steps is None:
+        return (1, None) if task.default_steps is None else (None, task.default_steps)
+    return max_epochs, max_steps
+
+
+def course_of(task: Task, max_epochs: int | None, max_steps: int | None, train_batches: int | float | None) -> Course:
+    """The run as a module is told of it. The data is counted only if it asks."""
+    epochs, steps = run_length(task, max_epochs, max_steps)
+
+    def counted(count: Callable[[Source, int | None], int]) -> Callable[[], int]:
+        return cache(lambda: count(source := Source(task), batch_limit(train_batches, source)))
+
+    return Course(
+        counted(lambda source, limit: Limits(epochs, steps, limit, None, None).total_steps(source)),
+        counted(lambda source, limit: source.count(0, limit)),
+        epochs,
+        steps,
+    )

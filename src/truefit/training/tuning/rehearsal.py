@@ -1,0 +1,98 @@
+"""Real updates that are taken back afterwards."""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truefit.core.batch import Batch
+from truefit.core.errors import DataError
+from truefit.core.plan import Plan
+from truefit.core.recipe.course import Course, Position
+from truefit.core.recipe.steps import following
+from truefit.core.state import gradients_aside, modules_of, untouched
+from truefit.core.task import Task, build_optimizer
+from truefit.data.source import Source
+from truefit.engine.engine import Engine
+from truefit.memory.shelf import Shelf
+
+_MOST_SKIPPED = 1000
+
+
+class Rehearsal:
+    """An Engine with no scheduler, and the training batches, epoch after epoch."""
+
+    def __init__(self, engine: Engine, source: Source) -> None:
+        self.engine, self.source = engine, source
+        self._epoch = self._batch = self._skipped = 0
+
+    def position(self) -> Position:
+        return Position(self._epoch, self._batch, self.engine.steps)
+
+    def batches(self, limit: int | None = None, *, full_only: bool = False) -> Generator[Batch, None, None]:
+        """`limit` is the batches in an epoch. With `full_only`, a short last batch is left out."""
+        source = self.source
+        for self._epoch in itertools.count():
+            self._batch = 0
+            # A stateful iterable keeps its place only when it is peeked at.
+            stream: Any = source.peek(self._epoch) if source.stateful or full_only else source.batches(self._epoch)
+            with closing(stream):
+                for batch in itertools.islice(stream, limit):
+                    if not (full_only and self._batch and (batch.samples or 0) < (source.batch_size or 0)):
+                        yield batch
+                    del batch
+                    self._batch += 1
+            if not self._batch:
+                raise source.no_batch_error(self._epoch)
+
+    def skip(self) -> None:
+        """Notes a batch with no target."""
+        self._skipped += 1
+        if self._skipped > _MOST_SKIPPED * (self.engine.steps + 1):
+            raise DataError(f"{self._skipped} batches of train_data had no target. Check its labels.")
+
+
+@contextmanager
+def rehearsal(task: Task, plan: Plan, device: torch.device, course: Course) -> Iterator[Rehearsal]:
+    """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a Shelf."""
+    course = replace(course)
+    with untouched(task, device), following(task, course), ExitStack() as stack:
+        optimizer = build_optimizer(task)
+        if optimizer is build_optimizer(task):
+            stack.enter_context(_state_kept(optimizer))
+        engine = Engine(task, plan, device, optimizer=optimizer)
+        others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
+        parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
+        weights = {str(number): parameter for number, parameter in enumerate(parameters)}
+        stack.enter_context(gradients_aside(parameters))
+        stack.callback(_put_back, weights, Shelf(weights))
+        stack.callback(engine.gradients.clear)
+        played = Rehearsal(engine, stack.enter_context(closing(Source(task))))
+        course.position = played.position
+        yield played
+
+
+def _put_back(weights: dict[str, Tensor], shelf: Shelf) -> None:
+    for name, parameter in weights.items():
+        parameter.data.copy_(shelf[name])
+
+
+@contextmanager
+def _state_kept(optimizer: Optimizer) -> Iterator[None]:
+    """For a Task that hands back the user's own optimizer each time."""
+    state, settings = optimizer.state, [dict(group) for group in optimizer.param_groups]
+    optimizer.state = defaultdict(dict, {parameter: copy.deepcopy(held) for parameter, held in state.items()})
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, before in zip(optimizer.param_groups, settings, strict=True):
+            group.clear()
+            group.update(before)

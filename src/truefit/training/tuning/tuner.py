@@ -1,0 +1,169 @@
+"""The Tuner: the two finders, with the conventions of Lightning 1.6."""
+
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from truefit.core.arguments import flag, parse_memory, positive_number, whole_number
+from truefit.core.errors import ConfigError, warn
+from truefit.core.plan import Plan, as_plan
+from truefit.core.recipe.reading import with_new_loaders
+from truefit.core.recipe.steps import attached
+from truefit.core.task import Task
+from truefit.data.source import Source
+from truefit.planner.steward import Steward
+from truefit.training.limits import batch_limit
+from truefit.training.tuning.batch_size import Trials, check_mode, search, training_samples
+from truefit.training.tuning.holders import Holders
+from truefit.training.tuning.rate import RateCurve, rates_between, sweep
+from truefit.training.tuning.rehearsal import rehearsal
+
+if TYPE_CHECKING:
+    from truefit.training.trainer import Trainer
+
+
+class Tuner:
+    """Finds a batch size or a learning rate by training briefly, on the trainer's device and in its budget.
+
+    `model` is a Task, or what `Task.of` takes. Apart from the setting that is asked for, no trace is left.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+        self._inputs, self._course = trainer._inputs, trainer._course
+
+    def scale_batch_size(
+        self,
+        model: Any,
+        datamodule: Any = None,
+        mode: str = "power",
+        steps_per_trial: int = 3,
+        init_val: int = 2,
+        max_trials: int = 25,
+        batch_arg_name: str = "batch_size",
+        plan: Plan | None = None,
+    ) -> int:
+        """The largest batch size that trains under `plan`. It is written wherever `batch_arg_name` is held.
+
+        This changes what is learned. To fit a given batch size in memory, use `find_plan`.
+
+        Args:
+            mode: "power" doubles until memory runs out. "binsearch" then narrows the gap.
+            max_trials: how many times the size may be doubled.
+        """
+        trainer, bisect = self.trainer, check_mode(mode) == "binsearch"
+        first, increases = whole_number("init_val", init_val), whole_number("max_trials", max_trials, least=0)
+        steps, plan = whole_number("steps_per_trial", steps_per_trial), Plan() if plan is None else as_plan(plan)
+        if isinstance(datamodule, DataLoader):
+            raise ConfigError(
+                "The batch scaling feature cannot be used with dataloaders passed directly, which have no attribute "
+                "to write. Build the loader in train_dataloader, or keep its batch size and let find_plan fit it."
+            )
+        task = self._inputs.take(model, datamodule)
+        datamodule = trainer.datamodule
+        holders = _size_holders(batch_arg_name, model, datamodule)
+        trials = Trials(plan, steps, parse_memory(trainer.memory), trainer.device)
+
+        def resized(size: int) -> Task:
+            holders.write(size)
+            return task if task is model else with_new_loaders(task, datamodule)
+
+        def failure(size: int) -> str | None:
+            tried = resized(size)
+            cause = trials.failure(tried, self._course(tried))
+            if cause is None and most is None and Source(tried).batch_size == size > (trials.samples or size):
+                raise _DataEnded(trials.samples)
+            other = f", though the loader gave batches of {trials.samples}" if trials.samples != size else ""
+            self._say(f"Batch size {size} {f'fits{other}' if cause is None else 'does not fit'}.")
+            return cause
+
+        try:
+            most = training_samples(task)
+            try:
+                size = search(failure, first, most, increases, bisect=bisect)
+            except _DataEnded as end:
+                (size,) = end.args
+            self._inputs.task = resized(size)
+        except BaseException:
+            holders.put_back()
+            raise
+        self._say(f"The batch size is now {size}.")
+        return size
+
+    def lr_find(
+        self,
+        model: Any,
+        min_lr: float = 1e-8,
+        max_lr: float = 1,
+        num_training: int = 100,
+        mode: str = "exponential",
+        early_stop_threshold: float | None = 4.0,
+        update_attr: bool = False,
+        *,
+        datamodule: Any = None,
+        plan: Plan | None = None,
+    ) -> RateCurve:
+        """The loss over `num_training` updates at rising rates, with a suggestion. With no plan, it plans as `fit`.
+
+        Args:
+            mode: "exponential" or "linear".
+            early_stop_threshold: it stops when the smoothed loss is so many times its best. None never stops.
+            update_attr: whether the suggestion is written to the model's `lr`, or else `learning_rate`.
+        """
+        trainer, rates = self.trainer, rates_between(min_lr, max_lr, num_training, mode)
+        threshold = early_stop_threshold
+        threshold = None if threshold is None else positive_number("early_stop_threshold", threshold)
+        task = self._inputs.take(model, datamodule)
+        holders = _rate_holders(task, trainer.datamodule) if flag("update_attr", update_attr) else None
+        with (
+            rehearsal(task, Plan() if plan is None else as_plan(plan), trainer.device, self._course(task)) as played,
+            closing(Steward(played.engine, parse_memory(trainer.memory))) as steward,
+        ):
+            limit = batch_limit(trainer.limit_train_batches, played.source) or None
+            steward.watch(played.source, limit)
+            with attached(task):
+                self._say(steward.choose(plan, len(rates)).headline())
+            curve = RateCurve(mode, sweep(played, steward, rates, threshold, limit))
+        if (rate := curve.suggestion()) is None and holders is not None:
+            warn(f"{curve} {holders.name} stays as it is.")
+        elif rate is None:
+            self._say("The sweep has too few finite losses for a suggestion.")
+        elif holders is not None:
+            holders.write(rate)
+            self._say(f"{holders.name} is now {rate:.3g}.")
+        return curve
+
+    def _say(self, message: str) -> None:
+        if self.trainer.progress:
+            print(message, file=sys.stderr)
+
+
+class _DataEnded(Exception):
+    """Data of no stated length gave all its samples in one batch, and that batch trained."""
+
+
+def _size_holders(name: str, model: Any, datamodule: Any) -> Holders:
+    holders = Holders(name, model, datamodule)
+    if not holders:
+        raise ConfigError(
+            f"Field {name} is not in the model, its hparams or the datamodule. Keep the batch size in such an "
+            "attribute and build the loaders from it, or name it with batch_arg_name."
+        )
+    if holders.is_doubled:
+        warn(
+            f"Field `model.{name}` and `model.hparams.{name}` are mutually exclusive! "
+            "Both are set to the size that is found. Keep one of them."
+        )
+    return holders
+
+
+def _rate_holders(task: Task, datamodule: Any) -> Holders:
+    holders = Holders("lr", task.model, datamodule) or Holders("learning_rate", task.model, datamodule)
+    if not holders:
+        raise ConfigError(
+            "update_attr needs an attribute `lr` or `learning_rate` in the model or its hparams. "
+            "Add one, or take the rate from .suggestion()."
+        )
+    return holders
