@@ -1,5 +1,7 @@
 """Counts that go through Python or back into the rows, where a few rows cannot tell them from constants."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,3 +161,18 @@ def test_a_step_that_draws_its_targets_is_still_checked(mixing):
         assert_refused(task, Plan(micro_batch=3), "mixes rows")
     else:
         assert verify(task, Plan(micro_batch=3)).ok
+
+
+def test_a_guard_that_never_trips_is_no_obstacle():
+    class Guarded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def forward(self, x, y):
+            output = self.net(x)
+            loss = output.nan_to_num().sum() * 0 if output.isnan().any() else F.cross_entropy(output, y)
+            return SimpleNamespace(loss=loss, logged=loss.item())
+
+    data = [{"x": x, "y": y} for x, y in points()]
+    assert_trains_like_plain_loop(make_task(Guarded(), data, loss=None), Plan(micro_batch=2))

@@ -7,6 +7,7 @@ false ones show what depends on a count, and those of the whole batch make it co
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
+import torch
 from torch import Tensor
 
 from truefit.engine.split.formula import Reduction, Sum
@@ -40,8 +41,8 @@ class Counts:
                 result.copy_(self._told[key])
                 return True
             self.taken[key] = Reduction(result.clone(), count, None, None)
-        if self._skewed and count is None and result.numel() == 1:
-            result.add_(result.new_tensor(_SKEW))
+        if self._skewed and count is None and result.numel() == 1 and result.dtype != torch.bool:
+            result.add_(_SKEW)
         return False
 
 
