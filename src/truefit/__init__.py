@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from truefit.training.logs import TensorBoard
     from truefit.training.run import Callback, Run
     from truefit.training.trainer import Trainer
+    from truefit.training.tuning.tuner import Tuner
 
 __all__ = [
     "AdapterError",
@@ -46,6 +47,7 @@ __all__ = [
     "Trainer",
     "TruefitError",
     "TruefitWarning",
+    "Tuner",
     "WeightAverage",
     "WorkerError",
     "find_plan",
@@ -62,12 +64,13 @@ _HOMES = {
     "Task": "core.task",
     "TensorBoard": "training.logs",
     "Trainer": "training.trainer",
+    "Tuner": "training.tuning.tuner",
     "WeightAverage": "training.callbacks",
     "find_plan": "planner.search",
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",
 }
-_PUBLIC_MODULES = ("data", "models")
+_PUBLIC_MODULES = ("adapters", "data", "models", "testing")
 
 
 def __getattr__(name: str) -> Any:

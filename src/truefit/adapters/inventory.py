@@ -1,0 +1,50 @@
+"""What a model's adapters are, what trains, and what would."""
+
+from torch import nn
+
+from truefit.adapters.building import is_wrapped_by_peft
+from truefit.adapters.low_rank import weight_name
+from truefit.adapters.operations import names_in, sites_of
+from truefit.adapters.site import sites
+from truefit.adapters.specs import LoRA
+from truefit.adapters.stand_ins import own_tensors
+from truefit.adapters.targets import lora_targets
+from truefit.core.errors import AdapterError
+
+
+def summary(model: nn.Module) -> str:
+    """A table with a row for each adapter, and a line on how much of the model trains."""
+    rows = [("adapter", "kind", "state", "modules", "parameters"), *(_row(model, name) for name in names_in(model))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if rows[1:] else []
+    total = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    return "\n".join([*lines, f"{trained:,} of {total:,} parameters train ({trained / (total or 1):.2%})."])
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether it has any of ours, enabled or not, or of PEFT's."""
+    return bool(sites(model)) or is_wrapped_by_peft(model)
+
+
+def lora_parameters(model: nn.Module, rank: int = 8) -> int:
+    """How many parameters `LoRA(rank)` would train: 0 if it could not be added. The model is not changed."""
+    spec = LoRA(rank)
+    try:
+        hosts = lora_targets(model, spec, strict=True).values()
+    except AdapterError:
+        return 0
+    weights = [own_tensors(host).get(weight_name(host)) for host in hosts]
+    plain = [weight for weight in weights if type(weight) is nn.Parameter and weight.is_floating_point()]
+    if len(plain) < len(weights) or is_wrapped_by_peft(model):
+        return 0
+    return sum(rank * sum(weight.shape) for weight in plain)
+
+
+def _row(model: nn.Module, name: str) -> tuple[str, ...]:
+    own = list(sites_of(model, name).values())
+    entries = [site.entries[name] for site in own]
+    kind = own[0].layer[name] if isinstance(entries[0].spec, dict) else entries[0].spec
+    state = "merged" if any(e.merged for e in entries) else "enabled" if any(e.enabled for e in entries) else "disabled"
+    parameters = {t for site in own for t in site.tensors_of(name).values() if isinstance(t, nn.Parameter)}
+    return name, type(kind).__name__, state, str(len(own)), f"{sum(p.numel() for p in parameters):,}"
