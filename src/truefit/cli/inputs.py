@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def load_task(target: str) -> "Task":
+    """NAME is a Task, what `Task.of` takes, a pair of a module and a datamodule, or a function that returns one."""
     file, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
         raise ConfigError(f"{target!r} does not name a Task. Write FILE.py:NAME, such as train.py:task.")
@@ -29,18 +30,18 @@ def load_task(target: str) -> "Task":
         offered = [
             key
             for key, value in vars(module).items()
-            if isinstance(value, Task) or (inspect.isfunction(value) and value.__module__ == module.__name__)
+            if isinstance(value, Task) or (callable(value) and getattr(value, "__module__", None) == module.__name__)
         ]
         raise ConfigError(f"{file} has no {name!r}. " + (f"It has {', '.join(offered)}." if offered else "Define it."))
     found = getattr(module, name)
-    if callable(found) and not hasattr(found, "forward"):
+    if inspect.isclass(found) or (callable(found) and not hasattr(found, "forward")):
         try:
             inspect.signature(found).bind()
         except TypeError as error:
             raise ConfigError(f"{target} must take no arguments, and is {error}. Give them defaults.") from None
         found = found()
     try:
-        return as_task(found)
+        return as_task(*found) if isinstance(found, tuple) and len(found) == 2 else as_task(found)
     except ConfigError as error:
         raise ConfigError(f"{target}: {error}") from None
 

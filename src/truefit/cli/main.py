@@ -21,7 +21,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="A Task, or a function that returns one.")]
+Target = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE.py:NAME",
+        help="A Task, a Lightning-style module, a (module, datamodule) pair, or a function that returns one.",
+    ),
+]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, such as 2GB. Default: what is free.")]
 PlanText = Annotated[
     str | None, typer.Option("--plan", metavar="JSON|FILE", help="Such as '{\"micro_batch\": 8}'. Default: found.")
@@ -115,6 +121,38 @@ def verify(
         )
     _show(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command("lr-find")
+def lr_find(
+    target: Target,
+    min_lr: Annotated[float, typer.Option(help="The first rate.")] = 1e-8,
+    max_lr: Annotated[float, typer.Option(help="The last rate.")] = 1.0,
+    steps: Annotated[int, typer.Option(min=1, help="The updates in the sweep.")] = 100,
+    mode: Annotated[str, typer.Option(help="exponential or linear.")] = "exponential",
+    out: Annotated[Path, typer.Option(metavar="FILE.svg", help="Where the curve goes.")] = Path("lr-find.svg"),
+    memory: Memory = None,
+    plan: PlanText = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Suggest a learning rate, and draw the loss against the rate. Exits with 1 if there is no suggestion."""
+    budget, given = parse_memory(memory), read_plan(plan)
+    if out.suffix.lower() != ".svg" or out.is_dir() or not out.parent.is_dir():
+        raise ConfigError(f"--out must name an .svg file in a folder that exists, not {out}.")
+    with _results_only():
+        task = load_task(target)
+        from truefit.training.trainer import Trainer
+        from truefit.training.tuning.picture import draw
+
+        curve = Trainer(memory=budget, device=device).tuner.lr_find(task, min_lr, max_lr, steps, mode, plan=given)
+    _show(curve, as_json)
+    try:
+        out.write_text(draw(curve), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another file with --out.") from None
+    print(f"The curve is in {out}.", file=sys.stderr)
+    raise typer.Exit(1 if curve.suggestion() is None else 0)
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from truefit.core.arguments import flag, optional_whole_number, positive_number, whole_number
 from truefit.core.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    from truefit.core.recipe.steps import Recipe
 
 _EXAMPLES = {
     "loss": "loss=F.cross_entropy",
@@ -42,6 +45,8 @@ class Task:
         metrics: name → `fn(output, target)` with one value for each sample or target, or a torchmetrics-style object.
         scheduler_interval: whether the scheduler steps after each "update" or "epoch".
         seed: seeds the model's random draws, the order of the data and its augmentation.
+        default_steps: the updates in a run whose Trainer has no limit. Default: one epoch.
+        recipe: set by `Task.of` for a module with steps of its own.
     """
 
     model: nn.Module
@@ -59,6 +64,20 @@ class Task:
     metrics: Mapping[str, Any] | None = None
     scheduler_interval: str = "update"
     seed: int = 0
+    default_steps: int | None = None
+    recipe: "Recipe | None" = None
+
+    @staticmethod
+    def of(module: nn.Module, datamodule: Any = None, *, clip_norm: float | None = None, seed: int = 0) -> "Task":
+        """The Task of a module that carries its own recipe. It is recognised by its methods.
+
+        A parity model has `get_optimizer`, `get_dataloader` and `get_loss_function`. A Lightning-style one has
+        `training_step`, `configure_optimizers` and `train_dataloader`, and its `prepare_data` and `setup` run now.
+        The loaders of `datamodule` win over the module's. A DataLoader in its place is the training data.
+        """
+        from truefit.core.recipe.reading import task_of  # it builds on this module
+
+        return task_of(module, datamodule, clip_norm=clip_norm, seed=seed)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -73,11 +92,14 @@ class Task:
         if self.scheduler_interval not in ("update", "epoch"):
             raise ConfigError(f'scheduler_interval must be "update" or "epoch", not {self.scheduler_interval!r}.')
         self.batch_size = optional_whole_number("batch_size", self.batch_size)
+        self.default_steps = optional_whole_number("default_steps", self.default_steps)
         self.seed = whole_number("seed", self.seed, least=0)
         if self.shuffle is not None:
             flag("shuffle", self.shuffle)
         if self.clip_norm is not None:
             self.clip_norm = positive_number("clip_norm", self.clip_norm)
+        if self.recipe is not None and self.metrics:
+            raise ConfigError("The metrics of a Lightning-style module are what it logs. Log them in validation_step.")
         _check_metrics(self.metrics)
         _check_data("train_data", self.train_data)
         if self.val_data is not None:
@@ -87,11 +109,12 @@ class Task:
         return f"Task({type(self.model).__name__} on {type(self.train_data).__name__})"
 
 
-def as_task(task: Any) -> Task:
+def as_task(task: Any, datamodule: Any = None) -> Task:
+    """A Task, or what `Task.of` takes."""
     if not isinstance(task, Task):
-        raise ConfigError(
-            f"Expected a truefit.Task, not {type(task).__name__}. Build one: Task(model, data, loss=...)."
-        )
+        return Task.of(task, datamodule)
+    if datamodule is not None:
+        raise ConfigError("A Task has its data already. Leave the datamodule out, or give it to Task.of.")
     return task
 
 

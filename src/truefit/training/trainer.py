@@ -1,11 +1,14 @@
 """The Trainer: its settings, and the order in which a run is set up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.data import DataLoader
 
 from truefit.checkpoint.store import Store
 from truefit.core import randomness
@@ -13,8 +16,10 @@ from truefit.core.arguments import flag, folder_path, optional_whole_number, par
 from truefit.core.devices import one_device, resolve_device
 from truefit.core.errors import ConfigError, warn
 from truefit.core.plan import Plan, as_plan
+from truefit.core.recipe.course import Course, Position
+from truefit.core.recipe.steps import attached, following
 from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of, placed
-from truefit.core.task import Task, as_task, build_optimizer
+from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
@@ -23,6 +28,7 @@ from truefit.memory.gauge import PeakMeter
 from truefit.planner.steward import Steward
 from truefit.training import supervised
 from truefit.training.goal import Goal, require_validation
+from truefit.training.inputs import Inputs, course_of, run_length
 from truefit.training.interrupts import Interrupts
 from truefit.training.limits import Limits, batch_limit, check_batch_limit
 from truefit.training.logs import MetricsLog
@@ -30,6 +36,7 @@ from truefit.training.loop import Loop
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
 from truefit.training.saving import Saver, identity_of
+from truefit.training.tuning.tuner import Tuner
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _STEPS_IF_UNKNOWN = 1000
@@ -49,6 +56,7 @@ class Trainer:
         validate_every: updates between validations, beside those after each epoch and at the end.
         limit_train_batches: how much of the data an epoch takes, as a count of batches or a fraction.
         limit_val_batches: the same for validation. 0 turns it off.
+        auto_scale_batch_size: whether `tune` finds a batch size: False, True, "power" or "binsearch".
         progress: whether the plan and the progress are shown on stderr.
     """
 
@@ -69,6 +77,7 @@ class Trainer:
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         callbacks: Iterable[Callback] = (),
+        auto_scale_batch_size: bool | str = False,
         progress: bool = True,
     ) -> None:
         self.max_epochs = optional_whole_number("max_epochs", max_epochs, least=0)
@@ -87,7 +96,9 @@ class Trainer:
         self.limit_val_batches = check_batch_limit("limit_val_batches", limit_val_batches)
         self.callbacks = _check_callbacks(callbacks)
         self.progress = flag("progress", progress)
+        self.auto_scale_batch_size = auto_scale_batch_size
         self._run: Run | None = None
+        self._inputs = Inputs()
 
     @property
     def current_epoch(self) -> int:
@@ -97,15 +108,59 @@ class Trainer:
     def global_step(self) -> int:
         return self._run.steps if self._run else 0
 
-    def fit(self, task: Task, plan: Plan | None = None) -> Run:
-        """Trains the Task's own model in place. With no plan, it finds one."""
-        task = as_task(task)
+    @property
+    def datamodule(self) -> Any:
+        return self._inputs.datamodule
+
+    @property
+    def train_dataloader(self) -> DataLoader[Any] | None:
+        """The training data that the trainer was last given, at the batch size that it now has."""
+        return self._inputs.loader()
+
+    @property
+    def val_dataloaders(self) -> list[DataLoader[Any]]:
+        return [] if (loader := self._inputs.loader(validation=True)) is None else [loader]
+
+    @property
+    def tuner(self) -> Tuner:
+        return Tuner(self)
+
+    def tune(
+        self,
+        model: Task | nn.Module,
+        train_dataloaders: Any = None,
+        datamodule: Any = None,
+        scale_batch_size_kwargs: Mapping[str, Any] | None = None,
+        lr_find_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Runs the batch-size finder if `auto_scale_batch_size` is set, then the rate finder if it has arguments.
+
+        The result has "scale_batch_size" and "lr_find" for those that ran. A datamodule may come second.
+        """
+        if train_dataloaders is not None and datamodule is not None:
+            raise ConfigError("tune takes train_dataloaders or a datamodule, not both.")
+        data = datamodule if train_dataloaders is None else train_dataloaders
+        found: dict[str, Any] = {}
+        if self.auto_scale_batch_size:
+            mode = "power" if self.auto_scale_batch_size is True else self.auto_scale_batch_size
+            options = {"mode": mode, **(scale_batch_size_kwargs or {})}
+            found["scale_batch_size"] = self.tuner.scale_batch_size(model, data, **options)
+        if lr_find_kwargs is not None:
+            found["lr_find"] = self.tuner.lr_find(model, datamodule=data, **lr_find_kwargs)
+        if not found:
+            self._inputs.take(model, data)
+        return found
+
+    def fit(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> Run:
+        """Trains the model of a Task, or of what `Task.of` takes, in place. With no plan, it finds one."""
+        task = self._inputs.take(task, datamodule)
         train, val = Source(task), self._validation_source(task)
-        limits = self._limits(train, val)
+        limits, course = self._limits(task, train, val), self._course(task)
         if self.validate_every is not None:
             require_validation(task, "validate_every")
         with ExitStack() as stack:
             interrupts = stack.enter_context(Interrupts())
+            stack.enter_context(following(task, course))
             meter = self._enter_device(stack, task, train)
             if not task.model.training:
                 task.model.train()
@@ -116,10 +171,12 @@ class Trainer:
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory))))
             callbacks = [*([MetricsLog(self.run_dir / "metrics.jsonl")] if self.run_dir else ()), *self.callbacks]
             loop = Loop(run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver)
+            course.position = loop.position
 
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
             to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - (saved["engine"]["steps"] if saved else 0)
-            choice = steward.choose(plan, to_go, saved and saved["steward"])
+            with attached(task):
+                choice = steward.choose(plan, to_go, saved and saved["steward"])
             if saved:
                 loop.load_state_dict(saved)
                 display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
@@ -136,13 +193,16 @@ class Trainer:
         display.finished(run)
         return run
 
-    def evaluate(self, task: Task, plan: Plan | None = None) -> dict[str, Any]:
+    def evaluate(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> dict[str, Any]:
         """The loss and the metrics on the Task's validation data."""
-        task = as_task(task)
+        task = self._inputs.take(task, datamodule)
         if (val := self._validation_source(task)) is None:
             raise ConfigError("There is nothing to evaluate: the Task has no val_data, or limit_val_batches is 0.")
         limit = batch_limit(self.limit_val_batches, val)
-        with ExitStack() as stack:
+        course = self._course(task)
+        if self._run and self._run.model is task.model:
+            course.position = partial(Position, self.current_epoch, 0, self.global_step)
+        with following(task, course), ExitStack() as stack:
             self._enter_device(stack, task, val)
             stack.enter_context(gradients_aside(task.model.parameters()))
             engine = Engine.for_evaluation(task, Plan(), self.device)
@@ -177,12 +237,13 @@ class Trainer:
     def _validation_source(self, task: Task) -> Source | None:
         return None if task.val_data is None or self.limit_val_batches == 0 else Source(task, validation=True)
 
-    def _limits(self, train: Source, val: Source | None) -> Limits:
-        epochs = 1 if self.max_epochs is None and self.max_steps is None else self.max_epochs
+    def _course(self, task: Task) -> Course:
+        return course_of(task, self.max_epochs, self.max_steps, self.limit_train_batches)
+
+    def _limits(self, task: Task, train: Source, val: Source | None) -> Limits:
+        epochs, steps = run_length(task, self.max_epochs, self.max_steps)
         val_batches = None if val is None else batch_limit(self.limit_val_batches, val)
-        return Limits(
-            epochs, self.max_steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every
-        )
+        return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every)
 
     def _enter_device(self, stack: ExitStack, task: Task, source: Source) -> PeakMeter:
         """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
