@@ -131,3 +131,14 @@ def test_fewer_rows_when_the_plain_batch_does_not_fit():
 @pytest.mark.parametrize("plan", [Plan(recompute=True), Plan(micro_batch=2)])
 def test_float64_is_compared_as_float64(plan):
     assert max(comparison.tolerance for comparison in verify(make_task(), plan).comparisons) <= 1e-9
+
+
+def test_a_long_sum_of_like_terms_is_not_taken_for_mixing():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()) for _ in range(5)]
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3)
+    )
+    data = [(torch.randn(3, 96, 96), row % 3) for row in range(7)]
+    report = verify(make_task(model, data), Plan(micro_batch=5), steps=1)
+    assert report.ok, report

@@ -87,7 +87,7 @@ class Plan:
             raise ConfigError(f'The plan is not valid JSON ({error}). Write it like {{"micro_batch": 8}}.') from None
         if not isinstance(values, dict):
             raise ConfigError('A plan is one JSON object, like {"micro_batch": 8}.')
-        if (found := values.pop("format", _FORMAT)) != _FORMAT:
+        if (found := whole_number("A plan's format", values.pop("format", _FORMAT))) != _FORMAT:
             raise ConfigError(f"The plan has format {found!r}, and this truefit reads {_FORMAT}. Upgrade truefit.")
         known = [f.name for f in fields(cls)]
         if unknown := [name for name in values if name not in known]:

@@ -15,6 +15,10 @@ from truefit.core.torch_private import tf32_in_use
 _TOLERANCES = ((1e-12, 1e-9), (1e-6, 1e-4), (2e-3, 1e-2), (math.inf, 5e-2))
 # A gradient that is zero in theory, like that of a bias before a norm, is the rounding of far larger terms.
 _FLOOR = 1e-2
+# Runs that differ from a plain one by rounding alone: the sign of `jittered`, and a factor on the loss that is divided
+# out again. The factor rounds the backward pass anew, where a long sum of like terms can be off by far more than usual.
+# It is near 1, so that a hook which clips gradients is not taken for rounding.
+NUDGES = ((1, 1.011), (-1, 0.983), (1, 0.994), (-1, 1.007), (1, 1.019), (-1, 0.989))
 
 
 def coarsest_epsilon(dtypes: Iterable[torch.dtype], device: torch.device) -> float:

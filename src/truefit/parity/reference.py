@@ -27,8 +27,8 @@ class Reference:
         self._parameters = list(dict.fromkeys([*task.model.parameters(), *held]))
         self._scale = _FP16_SCALE if precision == "fp16" else 1.0
 
-    def backward(self, batch: Batch) -> float:
-        """Leaves the whole batch's gradient in `.grad`, and returns its loss."""
+    def backward(self, batch: Batch, factor: float = 1) -> float:
+        """Leaves the whole batch's gradient in `.grad`, and returns its loss. `factor` changes only its rounding."""
         start = Snapshot(modules_of(self._task), self._device)
         while True:
             for parameter in self._parameters:
@@ -37,13 +37,11 @@ class Reference:
                 loss = self._loss(batch.on(self._device))
             if not math.isfinite(value := loss.item()):
                 return value
-            (loss * self._scale).backward()
+            (loss * (self._scale * factor)).backward()
             gradients = [p.grad for p in self._parameters if p.grad is not None]
-            if self._scale == 1:
-                return value
-            if all(gradient.to_dense().isfinite().all() for gradient in gradients):
+            if self._scale == 1 or all(gradient.to_dense().isfinite().all() for gradient in gradients):
                 for gradient in gradients:
-                    gradient /= self._scale
+                    gradient /= self._scale * factor
                 return value
             self._scale /= 2
             start.restore()

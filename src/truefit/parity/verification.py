@@ -120,11 +120,11 @@ class _Duel:
         quiet = Quiet(silence=batch.rows > (engine.plan.micro_batch or batch.rows))
         quiet.low = low
 
-        def plain(epsilon: float = 0) -> float:
+        def plain(epsilon: float = 0, factor: float = 1) -> float:
             start.restore()
             jitter = rounding.jittered(self._task.model, epsilon) if epsilon else nullcontext()
             with weights_guarded(self._task.model), quiet, jitter:
-                return self._reference.backward(batch)
+                return self._reference.backward(batch, factor)
 
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
         with weights_guarded(self._task.model), quiet:
@@ -155,11 +155,13 @@ class _Duel:
         noise: dict[str, float] = {}
         if engine.plan.exact and max(errors.values(), default=0) > allowed:
             with self._afterwards_as_now():
-                for sign in (1, -1):
-                    plain(sign * epsilon)
+                for sign, factor in rounding.NUDGES:
+                    if all(error <= allowed + 2 * noise.get(name, 0) for name, error in errors.items()):
+                        break
+                    plain(sign * epsilon, factor)
                     for name, error in comparing.gradient_errors(expected, engine.gradients.named()).items():
                         noise[name] = max(noise.get(name, 0), error if math.isfinite(error) else 0)
-            self._report.note("Tolerances include how far rounding each layer's output moves a plain loop's gradients.")
+            self._report.note("Tolerances include how far rounding alone moves the gradients of a plain loop.")
         self._record("gradient", errors, allowed, noise)
         self._record("buffer", buffer_errors, allowed)
         self._record("weight", self._update_both(expected), allowed)

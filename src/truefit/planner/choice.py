@@ -47,12 +47,25 @@ class Choice:
     def __str__(self) -> str:
         lines = [self.headline(), "", "Memory at the peak:", str(self.footprint), "", "Plans considered:"]
         lines.append(f"  {'memory':>9}  {'an update':>10}")
-        for option in self.considered:
+        for option in self._worth_showing():
             memory = format_bytes(option.footprint.total) if option.footprint else "too much"
             time = f"{'' if option.measured else '~'}{option.seconds:.3g} s" if option.footprint else ""
             verdict = "  <- chosen" if option.plan == self.plan else "" if option.fits else "  (does not fit)"
             lines.append(f"  {memory:>9}  {time:>10}  {describe(option.plan)}{verdict}")
         return "\n".join([*lines, "Times with ~ are estimates.", "", repr(self.plan)])
+
+    def _worth_showing(self) -> list[Option]:
+        """For each size of piece and number of recomputed blocks, the best of its heaps. The slowest are left out."""
+
+        def merit(option: Option) -> tuple[bool, bool, float]:
+            return option.plan != self.plan, not option.fits, option.seconds
+
+        best: dict[tuple[int | None, str], Option] = {}
+        for option in self.considered:
+            key = (option.plan.micro_batch, repr(option.plan.recompute))
+            best[key] = min(best.get(key, option), option, key=merit)
+        chosen = min(best.values(), key=merit)
+        return [option for option in best.values() if option.seconds <= 2 * chosen.seconds or option.plan == Plan()]
 
     def to_dict(self) -> dict[str, Any]:
         return {

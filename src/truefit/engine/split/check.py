@@ -56,7 +56,7 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
         scale *= _BOOST
     studied, method = method, method.for_check()
 
-    def whole(jitter: float = 0) -> Sketches:
+    def whole(jitter: float = 0, factor: float = 1) -> Sketches:
         with (
             trial(None if jitter else left_by_whole),
             rounding.jittered(objective.task.model, jitter) if jitter else nullcontext(),
@@ -65,7 +65,8 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
             if gradients is not None and loss.isfinite():
                 if not loss.requires_grad:
                     raise no_gradient_error()
-                (loss * scale).backward()
+                (loss * (scale * factor)).backward()
+                gradients.multiply(1 / factor)
             return _sketches(loss.item(), gradients)
 
     quiet.dtypes.clear()
@@ -90,11 +91,13 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
         return False
     errors = _errors(expected, found)
     allowed = rounding.tolerance(epsilon)
-    if max(errors.values()) > allowed:
-        noise = [_errors(expected, whole(sign * epsilon)) for sign in (1, -1)]
-        errors = {n: e for n, e in errors.items() if e > allowed + 2 * max(run.get(n, 0) for run in noise)}
+    errors = {name: error for name, error in errors.items() if error > allowed}
+    for sign, factor in rounding.NUDGES:
         if errors:
-            raise _refusal(errors, sample.rows, host_draws)
+            noise = _errors(expected, whole(sign * epsilon, factor))
+            errors = {name: error for name, error in errors.items() if error > allowed + 2 * noise.get(name, 0)}
+    if errors:
+        raise _refusal(errors, sample.rows, host_draws)
 
     def is_read(*suspects: Leftover) -> bool:
         try:
