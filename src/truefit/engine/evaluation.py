@@ -13,6 +13,7 @@ from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of
 from truefit.core.task import Task
 from truefit.engine.failures import is_about_shapes
+from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula, Growth, Tally, has_no_target
@@ -27,6 +28,7 @@ class Evaluator:
         self._whole = replace(self._objective, strict=False)
         self._size = plan.micro_batch
         self.splitter = Splitter(self._objective, plan)
+        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device)
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         """Leaves the modes and the model's generators as they were. `batches` is called anew if the method changes."""
@@ -39,6 +41,8 @@ class Evaluator:
                 task.loss.eval()
             while True:
                 randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
+                if self._logged is not None:
+                    return self._logged.run(batches)
                 totals = _Totals(self._whole)
                 try:
                     for batch in batches():

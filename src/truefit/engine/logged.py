@@ -15,6 +15,7 @@ from truefit.core.errors import warn
 from truefit.core.plan import Plan
 from truefit.core.recipe.logbook import Entry, Logbook
 from truefit.core.recipe.steps import Recipe
+from truefit.core.state import Buffers, weights_guarded
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.formula import Formula, Growth, Tally
 from truefit.engine.split.splitter import rows_to_check
@@ -87,7 +88,8 @@ class LoggedValidation:
         if rows < 2:
             return {}
         cut, quiet = (rows - 1) // 2 or 1, Quiet()
-        with randomness.aside(self._device), quiet:
+        module = self._recipe.module
+        with randomness.aside(self._device), Buffers(module.modules()).lent(), weights_guarded(module), quiet:
             parts = (slice(rows), slice(cut), slice(cut, rows))
             whole, *pieces = (self._pass(batch.take(part), index, None) for part in parts)
         habits = {}
@@ -132,11 +134,11 @@ def _joined(pieces: list[dict[str, _Value]], habits: Mapping[str, _Habit]) -> di
 
 
 def _tally(values: list[_Value]) -> Tally | None:
-    """None unless all have one formula over sums of rows."""
+    """None unless all have one formula over sums of rows. What else the step does across rows is left to the check."""
     tally = Tally()
     try:
         for value in values:
-            if value.formula is None or value.formula.mixed:
+            if value.formula is None or any(getattr(node, "mixed", None) for node in value.formula.inputs):
                 return None
             tally.add(value.formula)
     except Unsplittable:

@@ -1,8 +1,7 @@
 """`configure_optimizers`, taken apart into a Task's optimizer and scheduler."""
 
 import itertools
-import weakref
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.core.errors import CheckpointError, ConfigError
-from truefit.core.recipe.course import Course, Position
+from truefit.core.recipe.course import Position
 from truefit.core.recipe.steps import Recipe
 from truefit.core.state import Attributes
 
@@ -52,8 +51,7 @@ class Optimization:
             vars(optimizer)[_WAITING] = scheduled, [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:  # as it is before a scheduler is built
                 group["lr"] = group.get("initial_lr", group["lr"])
-        in_use = weakref.ref(optimizer)
-        recipe.extras["optimizers"] = lambda *_, **__: in_use()
+        recipe.trainer.note(optimizer, [entry.scheduler for entry in scheduled])
         if not recipe.has_run:
             self._count_steps(optimizer)
         return optimizer
@@ -74,10 +72,9 @@ class Optimization:
 
     def _count_steps(self, optimizer: Optimizer) -> None:
         """With no Trainer to say where the run stands, as in `verify`, the optimizer's own steps do."""
-        course: Course = self._recipe.course
-        loader, steps, length = self._recipe.trainer.train_dataloader, itertools.count(1), 0
+        course, steps, length = self._recipe.course, itertools.count(1), 0
         with suppress(TypeError):
-            length = len(loader) if isinstance(loader, Sized) else 0
+            length = len(self._recipe.trainer.train_dataloader)
 
         def count(*_: Any) -> None:
             made = next(steps)
@@ -130,7 +127,9 @@ class PlateauSchedulers(Schedulers, ReduceLROnPlateau):
 
 
 def _taken_apart(found: Any) -> tuple[Optimizer, list[_Scheduled]]:
-    optimizers, schedulers, monitor = [], [], None
+    optimizers: list[Any] = []
+    schedulers: Sequence[Any] = []
+    monitor = None
     parts = list(found) if isinstance(found, list | tuple) else [found]
     if len(parts) == 2 and isinstance(parts[0], list | tuple):
         optimizers, schedulers = list(parts[0]), parts[1] if isinstance(parts[1], list | tuple) else [parts[1]]

@@ -47,11 +47,10 @@ def task_of(module: Any, datamodule: Any, **options: Any) -> Task:
         recipe.take_stock()
         if not defines(module, "validation_step") and any(defines(o, "val_dataloader") for o in (module, datamodule)):
             warn(f"val_dataloader is not used, since {type(module).__name__} has no validation_step.")
-        loaders = _own_loaders(recipe)
+        train, val = _own_loaders(recipe)
         recipe.trainer.course = Course()
-        return Task(
-            module, *loaders, step=recipe.step, recipe=recipe, **Optimization(recipe).task_arguments(), **options
-        )
+        options |= Optimization(recipe).task_arguments()
+        return Task(module, train, val, step=recipe.step, recipe=recipe, **options)
 
 
 def with_new_loaders(task: Task, datamodule: Any) -> Task:
@@ -130,9 +129,9 @@ def _one_loader(name: str, found: Any) -> DataLoader[Any] | None:
         found = parts[0] if parts else None
     if found is None or isinstance(found, DataLoader):
         return found
-    if is_map_style(found) or isinstance(found, IterableDataset):
+    if isinstance(found, IterableDataset) or (parts is None and is_map_style(found)):
         return DataLoader(found, batch_size=None, collate_fn=_as_is)  # its items are batches already
-    raise ConfigError(f"{name} returned a {type(found).__name__}. Return a DataLoader, or a list of batches.")
+    raise ConfigError(f"{name} returned a {type(found).__name__}. Return one DataLoader.")
 
 
 def _as_is(batch: Any) -> Any:

@@ -1,7 +1,9 @@
 """What a module finds as `self.trainer`."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from truefit.core.errors import ConfigError
@@ -29,6 +31,20 @@ class TrainerStandIn:
         self.val_dataloaders: Any = None
         self.course: Course | None = None
         self.length_was_read = False
+        self._optimizers: list[weakref.ref[Any]] = []
+        self._schedulers: list[weakref.ref[Any]] = []
+
+    def note(self, optimizer: Any, schedulers: list[Any]) -> None:
+        """Those in use, which a step may read its rate from. They are not kept alive."""
+        self._optimizers, self._schedulers = [weakref.ref(optimizer)], [weakref.ref(each) for each in schedulers]
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return _alive(self._optimizers)
+
+    @property
+    def lr_scheduler_configs(self) -> list[Any]:
+        return [SimpleNamespace(scheduler=scheduler) for scheduler in _alive(self._schedulers)]
 
     @property
     def current_epoch(self) -> int:
@@ -61,7 +77,7 @@ class TrainerStandIn:
             raise AttributeError(name)
         raise ConfigError(
             f"The module reads self.trainer.{name}, which truefit does not have. It has current_epoch, global_step, "
-            "estimated_stepping_batches, max_epochs, max_steps and datamodule. For more, use a truefit.Callback."
+            "estimated_stepping_batches, max_epochs, max_steps, optimizers and datamodule. Use a Callback for more."
         )
 
     def _length(self, name: str) -> Course:
@@ -86,3 +102,7 @@ def lent(owner: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
         for name in attributes:
             table.pop(name, None)
         table.update(own)
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+    return [found for reference in references if (found := reference()) is not None]

@@ -24,13 +24,12 @@ class Recipe:
     every call works on copies of the metric objects' state, which count only if the caller keeps them.
 
     Attributes:
-        extras: further attributes for the module to find.
+        has_run: whether a Trainer has said which run this is.
     """
 
     def __init__(self, module: nn.Module, datamodule: Any) -> None:
         self.module: Any = module
         self.trainer = TrainerStandIn(datamodule)
-        self.extras: dict[str, Any] = {}
         self.has_run = False
         self._with_index = {
             name: _takes_index(module, name) for name in ("training_step", "validation_step") if defines(module, name)
@@ -63,9 +62,9 @@ class Recipe:
         """With no `book`, what is logged is dropped."""
         module, trainer = self.module, self.trainer
         shared = {"log": book.log if book else _drop, "log_dict": book.log_dict if book else _drop}
-        own = shared | self.extras
+        own: dict[str, Any] = dict(shared)
         if "_trainer" in vars(module):  # Lightning's properties read it
-            own["_trainer"] = trainer
+            own |= {"_trainer": trainer, "optimizers": lambda *_, **__: next(iter(trainer.optimizers), [])}
         else:
             counts = {"global_step": trainer.global_step, "current_epoch": trainer.current_epoch}
             own |= {"trainer": trainer} | {name: counts[name] for name in counts if not hasattr(module, name)}
@@ -82,6 +81,9 @@ class Recipe:
             self.validate(batch, 0)
             return torch.zeros(())
         with self._on_copies(self._metrics), self.attached():
+            for metric in self._metrics:
+                if "validate_args" in vars(metric):  # torchmetrics' checks look across rows, which rules out a split
+                    metric.validate_args = False
             result = self._call("training_step", batch, self.course.position().batch)
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if not isinstance(loss, Tensor):
@@ -124,7 +126,8 @@ class Recipe:
     def _on_copies(self, holders: list[Any]) -> Iterator[None]:
         before = Attributes(holders)
         try:
-            for table in map(vars, self._metrics):  # they add to their tensors in place
+            for metric in self._metrics:  # they add to their tensors in place
+                table = vars(metric)
                 table.update({name: value.clone() for name, value in table.items() if isinstance(value, Tensor)})
             yield
         finally:
