@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -9,11 +10,14 @@ from truefit.cli.main import main
 
 SCRIPT = """
 from tests.support import make_task, mlp, points
+from tests.tuner.toys import Data, Sized
 print("the script talks")
 task = make_task(val_data=points())
 number = 3
 def with_batch_norm():
     return make_task(mlp(norm=True))
+def pair():
+    return Sized(), Data(batch_size=12)
 def needs(argument): ...
 if __name__ == "__main__":
     raise SystemExit("not as a script")
@@ -40,7 +44,7 @@ def test_help_does_not_import_torch():
         [sys.executable, "-X", "importtime", "-m", "truefit", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert all(command in done.stdout for command in ("demo", "fit", "plan", "verify"))
+    assert all(command in done.stdout for command in ("demo", "fit", "plan", "verify", "lr-find"))
     assert "truefit.cli" in done.stderr
     assert " torch\n" not in done.stderr
 
@@ -65,7 +69,31 @@ def test_a_plan_goes_from_one_command_to_the_next(truefit, tmp_path):
 
 def test_plan_as_text(truefit):
     out = truefit("plan", "job.py:task")[1]
-    assert all(part in out for part in ("weights", "activations", "pieces of 4 rows", "<- chosen"))
+    assert all(part in out for part in ("weights", "activations", "whole batches", "<- chosen"))
+
+
+def test_a_module_and_a_datamodule_as_the_target(truefit):
+    assert "steps 4 " in truefit("fit", "job.py:pair")[1]
+    assert truefit("verify", "job.py:Sized", "--plan", '{"micro_batch": 2}')[0] == 0
+
+
+def test_lr_find(truefit, tmp_path):
+    code, out, _ = truefit("lr-find", "job.py:task", "--steps", "20", "--json", "--out", "curve.svg")
+    found = json.loads(out)
+    picture = ElementTree.parse(tmp_path / "curve.svg")
+    points = picture.find("{*}polyline").get("points").split()
+    mark = picture.find("{*}circle")
+    assert (code, len(points)) == (0, 20)
+    assert points[found["lr"].index(found["suggestion"])] == f"{mark.get('cx')},{mark.get('cy')}"
+    out = truefit("lr-find", "job.py:task", "--steps", "20")[1]
+    assert out == f"Suggested learning rate: {found['suggestion']:.3g}\n"
+
+
+def test_lr_find_with_no_suggestion_or_nowhere_to_draw(truefit, tmp_path):
+    code, out, _ = truefit("lr-find", "job.py:task", "--steps", "1", "--mode", "linear")
+    assert (code, "not enough points" in out, (tmp_path / "lr-find.svg").exists()) == (1, True, True)
+    for out in ("curve.png", "missing/curve.svg"):
+        assert truefit("lr-find", "job.py:task", "--out", out)[0] == 2
 
 
 def test_a_failed_check_or_run_exits_with_1(truefit):

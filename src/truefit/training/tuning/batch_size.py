@@ -78,23 +78,20 @@ class Trials:
     def failure(self, task: Task, course: Course) -> str | None:
         """Why the Task's batch size is out of memory, or None. Any other error is raised."""
         self.samples = None
-        try:
-            with rehearsal(task, self._plan, self._device, course) as played:
-                cause = self._attempt(played)
-            del played
+        heap.release(self._device)
+        with rehearsal(task, self._plan, self._device, course) as played:
+            try:
+                self.samples = self._train(played)
+                return None
+            except BudgetError as error:
+                return str(error)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = str(error) or type(error).__name__
+            # The error's frames are gone now, so the failed pass is freed before the weights are put back.
+            heap.release(self._device, collect=True)
             return cause
-        finally:
-            heap.release(self._device, collect=self.samples is None)
-
-    def _attempt(self, played: Rehearsal) -> str | None:
-        """The error ends here, with its frames, so that the failed pass is freed before the weights are put back."""
-        try:
-            self.samples = self._train(played)
-        except Exception as error:
-            if not isinstance(error, BudgetError) and not is_out_of_memory(error):
-                raise
-            return str(error) or type(error).__name__
-        return None
 
     def _train(self, played: Rehearsal) -> int:
         engine, source = played.engine, played.source

@@ -16,12 +16,13 @@ def draw(curve: RateCurve) -> str:
     along: Callable[[float], float] = float if curve.mode == "linear" else math.log10
     first, last = _span(along(min(rates)), along(max(rates)))
     low, high = _loss_span([loss for _, loss in points])
+    ceiling = high + 100 * (high - low)  # far outside the frame, and still a number that viewers can draw
 
     def x(value: float) -> float:
         return round(_LEFT + (value - first) / (last - first) * (_RIGHT - _LEFT), 1)
 
     def y(loss: float) -> float:
-        return round(_BOTTOM - (min(loss, high) - low) / (high - low) * (_BOTTOM - _TOP), 1)
+        return round(_BOTTOM - (min(loss, ceiling) - low) / (high - low) * (_BOTTOM - _TOP), 1)
 
     shapes = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
     for tick in _ticks(first, last, whole=along is math.log10):
@@ -30,7 +31,9 @@ def draw(curve: RateCurve) -> str:
     for tick in _ticks(low, high):
         shapes += [_line(_LEFT, y(tick), _RIGHT, y(tick), _GRID), _text(_LEFT - 8, y(tick) + 4, f"{tick:.6g}", "end")]
     path = " ".join(f"{x(along(rate))},{y(loss)}" for rate, loss in points)
-    shapes.append(f'<polyline points="{path}" fill="none" stroke="{_CURVE}" stroke-width="2"/>')
+    frame = f'<rect x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"/>'
+    shapes.append(f'<clipPath id="frame">{frame}</clipPath>')
+    shapes.append(f'<polyline points="{path}" fill="none" stroke="{_CURVE}" stroke-width="2" clip-path="url(#frame)"/>')
     title = "Not enough points to suggest a learning rate"
     if (rate := curve.suggestion()) is not None:
         title, across, level = str(curve), x(along(rate)), y(dict(points)[rate])

@@ -64,9 +64,7 @@ def rehearsal(task: Task, plan: Plan, device: torch.device, course: Course) -> I
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a Shelf."""
     course = replace(course)
     with untouched(task, device), following(task, course), ExitStack() as stack:
-        optimizer = build_optimizer(task)
-        if optimizer is build_optimizer(task):
-            stack.enter_context(_state_kept(optimizer))
+        optimizer = stack.enter_context(_optimizer_to_spend(task))
         engine = Engine(task, plan, device, optimizer=optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
@@ -85,13 +83,16 @@ def _put_back(weights: dict[str, Tensor], shelf: Shelf) -> None:
 
 
 @contextmanager
-def _state_kept(optimizer: Optimizer) -> Iterator[None]:
-    """For a Task that hands back the user's own optimizer each time."""
+def _optimizer_to_spend(task: Task) -> Iterator[Optimizer]:
+    """A Task may hand back the user's own optimizer each time, whose state must stay as it is."""
+    is_own = build_optimizer(task) is (optimizer := build_optimizer(task))
     state, settings = optimizer.state, [dict(group) for group in optimizer.param_groups]
-    optimizer.state = defaultdict(dict, {parameter: copy.deepcopy(held) for parameter, held in state.items()})
+    if is_own:
+        optimizer.state = defaultdict(dict, {parameter: copy.deepcopy(held) for parameter, held in state.items()})
     try:
-        yield
+        yield optimizer
     finally:
+        optimizer.state.clear()  # a scheduler may hold the optimizer in a cycle, into the next trial
         optimizer.state = state
         for group, before in zip(optimizer.param_groups, settings, strict=True):
             group.clear()

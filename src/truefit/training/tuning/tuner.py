@@ -13,6 +13,7 @@ from truefit.core.recipe.reading import with_new_loaders
 from truefit.core.recipe.steps import attached
 from truefit.core.task import Task
 from truefit.data.source import Source
+from truefit.memory import heap
 from truefit.planner.steward import Steward
 from truefit.training.limits import batch_limit
 from truefit.training.tuning.batch_size import Trials, check_mode, search, training_samples
@@ -89,6 +90,7 @@ class Tuner:
         except BaseException:
             holders.put_back()
             raise
+        heap.release(trainer.device)
         self._say(f"The batch size is now {size}.")
         return size
 
