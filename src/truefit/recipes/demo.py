@@ -14,7 +14,7 @@ from truefit.parity.verification import verify
 from truefit.recipes.digits import BATCH_SIZE, digits_task
 from truefit.training.trainer import Trainer
 
-_EPOCHS = 15
+_EPOCHS = 22
 _SHARE_OF_THE_PLAIN_NEED = 0.4
 
 

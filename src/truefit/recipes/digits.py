@@ -13,7 +13,7 @@ from truefit.core import randomness
 from truefit.core.task import Task
 from truefit.models import ViT
 
-BATCH_SIZE = 360
+BATCH_SIZE = 480
 _HELD_OUT = 357
 
 
@@ -34,19 +34,19 @@ def digits_task() -> Task:
             patch_size=2,
             num_channels=1,
             num_classes=10,
-            hidden_size=128,
-            num_layers=6,
+            hidden_size=64,
+            num_layers=8,
             num_heads=4,
-            mlp_size=512,
+            mlp_size=256,
         )
-        torch.nn.init.normal_(model.embeddings.positions, std=0.2)
+        torch.nn.init.normal_(model.embeddings.positions, std=0.5)
     return Task(
         model,
         *load_digits(),
         loss=F.cross_entropy,
         batch_size=BATCH_SIZE,
-        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3),
-        scheduler=lambda optimizer, total_steps: OneCycleLR(optimizer, 1e-3, total_steps),
+        optimizer=torch.optim.AdamW,
+        scheduler=lambda optimizer, total_steps: OneCycleLR(optimizer, 2e-3, total_steps),
         clip_norm=1.0,
         metrics={"accuracy": lambda logits, labels: logits.argmax(1) == labels},
     )
