@@ -42,9 +42,7 @@ def main(name: str) -> None:
     plain, planned = (run_fresh(__file__, name, side) for side in ("plain", "truefit"))
     for result in (plain, planned):
         ratio = sum(result["seconds"][4:]) / sum(plain["seconds"][4:])
-        print(
-            f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time"
-        )
+        print(f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time")
         print("  losses", *(f"{loss:.6f}" for loss in result["losses"]))
     difference = max(abs(a - b) for a, b in zip(plain["losses"], planned["losses"], strict=True))
     print(f"largest difference in a loss: {difference:.1e}")

@@ -142,8 +142,8 @@ class Engine:
         try:
             with torch.set_grad_enabled(backward), self._recomputer.applied(audit=audit):
                 outcome = self._objective.watch(piece, tolerant=True)[0] if watched else self._objective.run(piece)
-                if outcome.total.requires_grad and backward:
-                    outcome.total.backward()
+                if backward and (loss := outcome.loss()).requires_grad:
+                    loss.backward()
         except InputChanged:
             self._recomputer.copy_inputs = True
             return False

@@ -1,0 +1,31 @@
+import re
+import subprocess
+import sys
+
+import torch
+
+from truefit.models import ViT
+from truefit.recipes import demo
+from truefit.recipes.digits import load_digits
+
+
+def test_the_digits_are_all_there_and_none_is_in_both_parts():
+    train, held_out = load_digits()
+    assert (len(train), len(held_out)) == (1440, 357)
+    assert len(torch.cat([train.tensors[0], held_out.tensors[0]]).unique(dim=0)) == 1797
+    assert held_out.tensors[1].unique().tolist() == list(range(10))
+
+
+def test_the_default_vit_has_the_size_of_vit_b():
+    with torch.device("meta"):
+        assert sum(parameter.numel() for parameter in ViT().parameters()) == 86_567_656
+
+
+def test_the_demo_runs_in_a_process_of_its_own():
+    script = "from truefit.recipes import demo; demo._EPOCHS = 1; raise SystemExit(not demo.run_demo())"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    peak, plain = map(int, re.search(r"Peak memory: (\d+) MB, against the plain loop's (\d+) MB", done.stdout).groups())
+    assert peak < plain
+    assert "Verify: OK" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("Validation accuracy")
