@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truefit.core import rounding
@@ -18,6 +18,7 @@ from truefit.core.batch import Batch
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
 from truefit.core.plan import Plan, as_plan
+from truefit.core.recipe.steps import attached
 from truefit.core.state import Snapshot, modules_of, untouched, weights_guarded
 from truefit.core.task import Task, as_task, build_optimizer, build_scheduler
 from truefit.data.source import Source
@@ -35,7 +36,12 @@ _MOST_SKIPPED = 100
 
 
 def verify(
-    task: Task, plan: Plan, *, steps: int = 3, memory: float | str | None = None, device: str | torch.device = "auto"
+    task: Task | nn.Module,
+    plan: Plan,
+    *,
+    steps: int = 3,
+    memory: float | str | None = None,
+    device: str | torch.device = "auto",
 ) -> Report:
     """Compares the first updates under a plan with those of a plain loop, and leaves no trace.
 
@@ -45,7 +51,7 @@ def verify(
     task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
     steps, budget = whole_number("steps", steps), parse_memory(memory) or gauge.capacity(device)
     source = Source(task)
-    with untouched(task, device), ExitStack() as stack:
+    with untouched(task, device), attached(task), ExitStack() as stack:
         if memory is not None:
             stack.enter_context(heap.capped(device, budget))
         try:

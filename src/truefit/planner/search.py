@@ -3,10 +3,12 @@
 from contextlib import closing
 
 import torch
+from torch import nn
 
 from truefit.core.arguments import flag, optional_whole_number, parse_memory
 from truefit.core.devices import one_device, resolve_device
 from truefit.core.plan import Plan
+from truefit.core.recipe.steps import attached
 from truefit.core.state import untouched
 from truefit.core.task import Task, as_task
 from truefit.data.source import Source
@@ -19,7 +21,7 @@ _STEPS_OF_AN_ENDLESS_EPOCH = 1000
 
 
 def find_plan(
-    task: Task,
+    task: Task | nn.Module,
     memory: float | str | None = None,
     *,
     devices: int = 1,
@@ -38,7 +40,7 @@ def find_plan(
 
 
 def explain_plan(
-    task: Task,
+    task: Task | nn.Module,
     memory: float | str | None = None,
     *,
     steps: int | None = None,
@@ -50,7 +52,7 @@ def explain_plan(
     task, device, base = as_task(task), resolve_device(device), Plan(precision=precision)
     budget, steps = parse_memory(memory) or gauge.capacity(device), optional_whole_number("steps", steps)
     train = Source(task)
-    with untouched(task, device):
+    with untouched(task, device), attached(task):
         steward = Steward(Engine(task, base, device), budget, may_be_inexact=not flag("exact", exact))
         with closing(steward):
             steward.watch(train)
