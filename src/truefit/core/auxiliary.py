@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
@@ -15,12 +15,15 @@ Registry = dict[str, list[Tensor]]
 
 # Kept beside the modules: a model that holds a graph cannot be copied, and one that registers nothing is not searched.
 _registries: WeakKeyDictionary[nn.Module, Registry] = WeakKeyDictionary()
+access_enabled: WeakSet[nn.Module] = WeakSet()
 
 
-def register(module: nn.Module, name: str, tensor: Tensor) -> None:
-    # A forward pass inside the backward pass is a recomputation, and its first run has registered the tensor.
-    if not in_backward():
-        _registries.setdefault(module, {}).setdefault(name, []).append(tensor)
+def register(module: nn.Module, name: str, tensor: Tensor) -> bool:
+    """False says that this is a recomputation inside the backward pass, whose first run has registered the tensor."""
+    if in_backward():
+        return False
+    _registries.setdefault(module, {}).setdefault(name, []).append(tensor)
+    return True
 
 
 def registries(model: nn.Module) -> dict[str, Registry]:
@@ -40,14 +43,20 @@ def loss_terms(model: nn.Module) -> Iterator[list[Tensor]]:
     """Afterwards the list holds the loss terms registered inside, if the model is training, and no module does."""
     terms: list[Tensor] = []
     _take(model)
+    enabled = set(access_enabled)
     try:
         yield terms
     finally:
-        taken = _take(model)
+        if taken := _take(model):
+            access_enabled.difference_update(set(model.modules()) - enabled)
     for path, term in taken if model.training else ():
         if not isinstance(term, Tensor) or term.numel() != 1:
             raise AdapterError(f"{path or 'The model'} registered an {LOSS} that is no scalar tensor. Use .mean().")
         terms.append(term)
+
+
+def added(terms: list[Tensor]) -> Tensor | None:
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _take(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truefit.core import auxiliary
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
 from truefit.core.errors import ConfigError, DataError
@@ -20,15 +21,20 @@ from truefit.engine.split.watch import Watch
 
 @dataclass
 class Outcome:
-    """One forward pass. `count` is the denominator, if a step stated it. `output` is kept only for metrics."""
+    """One forward pass. `count` is the denominator, if a step stated it. `output` is kept only for metrics.
+
+    `registered` is the sum of the loss terms that the model registered, which `count` does not divide.
+    """
 
     total: Tensor
     count: Any = None
     output: Any = None
     data: Any = None
+    registered: Tensor | None = None
 
     def loss(self) -> Tensor:
-        return self.total if self.count is None else self.total / self.count
+        loss = self.total if self.count is None else self.total / self.count
+        return loss if self.registered is None else loss + self.registered
 
 
 @dataclass
@@ -55,14 +61,17 @@ class Objective:
         watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
         with self.computing(), watch.active():
             outcome = self._run(data, watch, tolerant)
-        return outcome, watch.formula(outcome.total, outcome.count, trust_total=trust_total)
+        return outcome, watch.formula(outcome.total, outcome.count, outcome.registered, trust_total=trust_total)
 
-    def watch_model(self, batch: Batch, *, tolerant: bool) -> tuple[Any, Watch]:
-        """The model's output for a task with a `loss`, and the Watch that saw it made."""
+    def watch_model(self, batch: Batch, *, tolerant: bool) -> tuple[Any, Watch, Formula | None]:
+        """The model's output for a task with a `loss`, the Watch that saw it made, and any terms registered."""
         inputs = Batch(self.pair(batch.data)[0]).on(self.device)
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
         with self.computing(), watch.active():
-            return self._output(inputs, watch, tolerant), watch
+            with auxiliary.loss_terms(self.task.model) as terms:
+                output = self._output(inputs, watch, tolerant)
+            registered = auxiliary.added(terms)
+        return output, watch, None if registered is None else watch.formula_of_terms(registered)
 
     def loss_of(self, output: Any, target: Any) -> Tensor:
         assert self.task.loss is not None
@@ -77,6 +86,12 @@ class Objective:
         return data[0], data[1]
 
     def _run(self, data: Any, watch: Watch | None, tolerant: bool = True) -> Outcome:
+        with auxiliary.loss_terms(self.task.model) as terms:
+            outcome = self._call(data, watch, tolerant)
+        outcome.registered = auxiliary.added(terms)
+        return outcome
+
+    def _call(self, data: Any, watch: Watch | None, tolerant: bool) -> Outcome:
         output = count = None
         if self.task.loss is not None:
             inputs, target = self.pair(data)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from truefit.core import auxiliary
 from truefit.core.batch import Batch
 from truefit.core.devices import autocast
 from truefit.core.state import Snapshot, modules_of
@@ -34,7 +35,10 @@ class Reference:
             for parameter in self._parameters:
                 parameter.grad = None
             with autocast(self._device, self._precision):
-                loss = self._loss(batch.on(self._device))
+                with auxiliary.loss_terms(self._task.model) as terms:
+                    loss = self._loss(batch.on(self._device))
+                if terms:
+                    loss = loss + sum(terms)
             if not math.isfinite(value := loss.item()):
                 return value
             (loss * (self._scale * factor)).backward()

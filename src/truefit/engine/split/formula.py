@@ -77,14 +77,26 @@ class Formula:
 
     Attributes:
         inputs: its Reductions and Givens. The results of `program` follow them in one numbering.
+        registered: the nodes that only the terms that the model registered use.
         signature: equal for two pieces that compute their loss in the same way.
         mixed: why the formula does not hold for a batch in pieces, if it does not.
     """
 
     def __init__(
-        self, loss: Node, count: Node | None, branches: Sequence[tuple[Node, bool]], counts: set[float], rows: int
+        self,
+        loss: Node,
+        count: Node | None,
+        branches: Sequence[tuple[Node, bool]],
+        counts: set[float],
+        rows: int,
+        registered: Node | None = None,
     ) -> None:
         self.rows, self.counts = rows, counts
+        beside: list[Node] = []
+        if registered is not None:
+            own = _in_order([loss])
+            loss = Call(torch.add, ((SLOT, SLOT), {}), [loss, registered], in_place=False)
+            beside = [node for node in _in_order([registered]) if node not in own]
         used = {id(node) for node in _in_order([loss])}
         # Models also branch on sums, to pick a faster kernel. That is no part of the loss.
         branches = [branch for branch in branches if any(_decides(node, used) for node in _in_order([branch[0]]))]
@@ -97,6 +109,7 @@ class Formula:
             for call in calls
         ]
         self.loss = number[id(loss)]
+        self.registered = {number[id(node)] for node in beside}
         self.count = None if count is None else number[id(count)]
         self.branches = [(number[id(node)], taken) for node, taken in branches]
         self.mixed = next((node.mixed for node in self.inputs if isinstance(node, Reduction) and node.mixed), None)
@@ -154,7 +167,7 @@ class Tally:
 
     def add(self, formula: Formula) -> None:
         if self.signature is None:
-            self.signature, self._program = formula.signature, formula.program
+            self.signature, self._program, self._registered = formula.signature, formula.program, formula.registered
             self._loss, self._count, self._branches = formula.loss, formula.count, formula.branches
         elif formula.signature != self.signature:
             raise Unsplittable("the loss is computed in another way for one piece than for the next", STATE_THE_COUNT)
@@ -222,7 +235,7 @@ class Tally:
 
     def _empty(self) -> bool:
         """Whether the loss is 0/0 for want of a target, and not NaN for another reason."""
-        sums = self._sums.values()
+        sums = [s for index, s in self._sums.items() if index not in self._registered]
         return all(s.total.isfinite().all() and not (s.differentiable and s.total.any()) for s in sums) and any(
             s.count == 0 or (s.count is None and not s.total.any()) for s in sums
         )

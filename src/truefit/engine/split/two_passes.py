@@ -16,6 +16,7 @@ from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula, has_no_target
 from truefit.engine.split.method import Method, Observer, Turns
+from truefit.engine.split.registered import RegisteredTerms
 from truefit.engine.split.watch import Watch
 
 
@@ -32,14 +33,19 @@ class TwoPasses(Method):
         super().__init__(objective, tolerant=tolerant)
         # For each output: its number of dimensions, and which holds the rows (None if all rows share it).
         self._layouts: list[tuple[int, int | None]] | None = None
+        self._terms = RegisteredTerms(tolerant=tolerant)
 
     def study(self, sample: Batch | None) -> None:
         if sample is None:
             return
-        shapes = [
-            [output.shape for output in tree.tensors(self._run(batch)[0])]
-            for batch in (sample, sample.take(slice(sample.rows - 1)))
-        ]
+        shapes = []
+        self._terms.begin()
+        for batch in (sample, sample.take(slice(sample.rows - 1))):
+            output, watch, terms = self._run(batch)
+            shapes.append([tensor.shape for tensor in tree.tensors(output)])
+            self._terms.add(terms)
+            del output, watch, terms
+        self._terms.learn_growth()
         if len(shapes[0]) != len(shapes[1]):
             raise Unsplittable("the model returns more tensors for more rows", "Return them stacked in one tensor.")
         self._layouts = [(len(more), _row_dimension(more, fewer)) for more, fewer in zip(*shapes, strict=True)]
@@ -67,11 +73,13 @@ class TwoPasses(Method):
         turns = Turns(self.objective, tolerant=self.tolerant)
         for number, piece in enumerate(pieces):
             with turns.of(piece):
-                outputs = tree.tensors(self._run(piece)[0])
+                result, watch, terms = self._run(piece)
+            outputs = tree.tensors(result)
             pairs = [(output, whole.seed(number, output)) for output, whole in zip(outputs, joined, strict=True)]
             pairs = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
+            pairs += self._terms.seeds(terms, scale, last=piece is pieces[-1])
             gradients.add([output for output, _ in pairs], [seed for _, seed in pairs if seed is not None])
-            del outputs, pairs
+            del result, watch, terms, outputs, pairs
         gradients.finish()
         end.restore()
         buffers.restore()
@@ -82,16 +90,19 @@ class TwoPasses(Method):
         observe(outcome, formula)
         return loss
 
-    def _run(self, piece: Batch) -> tuple[Any, Watch]:
+    def _run(self, piece: Batch) -> tuple[Any, Watch, Formula | None]:
         return self.objective.watch_model(piece, tolerant=self.tolerant)
 
     def _first_pass(self, batch: Batch, pieces: list[Batch]) -> "tuple[Outcome, list[_Joined], float | None, Formula]":
         objective = self.objective
         turns, parts = Turns(objective, tolerant=self.tolerant), []
+        self._terms.begin()
         for piece in pieces:
             output = watch = None
             with turns.of(piece):
-                output, watch = self._run(piece)
+                output, watch, terms = self._run(piece)
+                self._terms.add(terms)
+                del terms
                 if not self.tolerant and any(map(watch.is_reduced, tree.tensors(output))):
                     raise Unsplittable("the model returns a sum or mean over the rows", "Compute it in the loss.")
             output = tree.map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), output)
@@ -118,7 +129,10 @@ class TwoPasses(Method):
             )
         outcome, loss = Outcome(total, None, output, (None, target)), total.item()
         formula = whole.formula(total)
-        return outcome, joined, None if math.isnan(loss) and has_no_target(formula) else loss, formula
+        if math.isnan(loss) and has_no_target(formula):
+            return outcome, joined, None, formula
+        with objective.computing():
+            return outcome, joined, loss + self._terms.solve(), formula
 
 
 class _Joined:

@@ -84,8 +84,10 @@ class Watch(TorchFunctionMode):
     def is_reduced(self, tensor: Tensor) -> bool:
         return isinstance(self._read(tensor), _Scalar)
 
-    def formula(self, total: Tensor, count: Any = None, *, trust_total: bool = False) -> Formula:
-        """The formula of `total`, or of `total / count`. With `trust_total`, the total is one sum as it stands."""
+    def formula(
+        self, total: Tensor, count: Any = None, registered: Tensor | None = None, *, trust_total: bool = False
+    ) -> Formula:
+        """The formula of `total / count + registered`. With `trust_total`, the total is one sum as it stands."""
         mark = self._read(total)
         node: Node
         if count is not None and (trust_total or not isinstance(mark, _Scalar)):
@@ -101,9 +103,19 @@ class Watch(TorchFunctionMode):
             mark = self._read(count) if isinstance(count, Tensor) else None
             divisor = mark.node if isinstance(mark, _Scalar) else Given(count, declared=True)
             node = Call(torch.div, ((SLOT, SLOT), {}), [node, divisor], in_place=False)
-        formula = Formula(node, divisor, self._branches, self._counts.values, self._rows)
+        terms = None if registered is None else self._node_of_terms(registered)
+        formula = Formula(node, divisor, self._branches, self._counts.values, self._rows, terms)
         formula.mixed = formula.mixed or self._escape
         return formula
+
+    def formula_of_terms(self, registered: Tensor) -> Formula:
+        return Formula(self._node_of_terms(registered), None, self._branches, self._counts.values, self._rows)
+
+    def _node_of_terms(self, registered: Tensor) -> Node:
+        if isinstance(mark := self._read(registered), Rows):
+            cause = mark.mixed or "an adapter_loss is no sum or mean over the rows"
+            return Reduction(registered, self._rows, None, cause)
+        return mark.node if mark else Given(registered)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
