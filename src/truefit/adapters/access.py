@@ -2,13 +2,10 @@
 
 import gc
 from typing import Any, cast
-from weakref import WeakSet
 
 from torch import Tensor, nn
 
 from truefit.core import auxiliary
-
-_enabled: WeakSet[nn.Module] = WeakSet()
 
 
 class AccessMixin:
@@ -32,14 +29,14 @@ class AccessMixin:
 
     def set_access_enabled(module: Any, access_enabled: bool) -> None:
         if access_enabled:
-            _enabled.add(module)
+            auxiliary.access_enabled.add(module)
         else:
-            _enabled.difference_update(module.modules())
+            auxiliary.access_enabled.difference_update(module.modules())
 
     def is_access_enabled(module: Any = None) -> bool:
         """Whether access is on in this model or, with none, in any live model."""
         if module is not None:
-            return any(part in _enabled for part in module.modules())
-        if _enabled:
+            return any(part in auxiliary.access_enabled for part in module.modules())
+        if auxiliary.access_enabled:
             gc.collect()  # a model that only a reference cycle holds is not live
-        return bool(_enabled)
+        return bool(auxiliary.access_enabled)

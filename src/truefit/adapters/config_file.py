@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -100,7 +101,8 @@ def _lora(config: dict[str, Any]) -> LoRA:
     given = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if config.get(theirs) is not None}
     given = {"alpha": 8, "init": "gaussian" if config.get("init_lora_weights") == "gaussian" else "kaiming"} | given
     heads = _HEADS.get(str(config.get("task_type")), ())
-    return LoRA(**given | {"train": tuple(dict.fromkeys((*LoRA(**given).train, *heads)))})
+    spec = LoRA(**given)
+    return replace(spec, train=tuple(dict.fromkeys((*spec.train, *heads))))
 
 
 def _describe_lora(model: nn.Module, spec: LoRA, parts: Mapping[str, nn.Module]) -> dict[str, Any]:

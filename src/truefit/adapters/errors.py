@@ -13,6 +13,10 @@ class BadArgument(AdapterError, ConfigError):
     """Also a ValueError, which is what code written for NeMo or PEFT catches."""
 
 
+class NoMatch(BadArgument):
+    """A spec names a module that the model does not have."""
+
+
 def listed(names: Iterable[str]) -> str:
     unique = list(dict.fromkeys(names))
     rest = f" and {len(unique) - _MOST_NAMED} more" if len(unique) > _MOST_NAMED else ""

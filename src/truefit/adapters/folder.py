@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from truefit.adapters import config_file
 from truefit.adapters.building import Part
-from truefit.adapters.errors import BadArgument, listed
+from truefit.adapters.errors import BadArgument, NoMatch, listed
 from truefit.adapters.low_rank import LowRank
 from truefit.adapters.operations import install, names_in, sites_of
 from truefit.adapters.site import base_modules, check_name, site_of
@@ -65,8 +65,10 @@ def load(model: nn.Module, folder: str | PathLike[str], name: str = "default") -
     try:
         with torch.random.fork_rng(devices=[]):
             parts = config_file.rebuild(model, config)
+    except NoMatch as error:
+        raise AdapterError(f"The adapter in {home} is for another base: it holds {listed(stored)}. {error}") from None
     except AdapterError as error:
-        raise type(error)(f"{home / CONFIG} cannot be used: {error} The file holds {listed(stored)}.") from None
+        raise type(error)(f"{home / CONFIG} cannot be used: {error}") from None
     wanted = {
         prefix + key: tensor
         for prefix, part in zip(_prefixes(parts), parts, strict=True)

@@ -54,7 +54,7 @@ class AdapterModuleMixin:
         for site in sites(module).values():
             for name, entry in site.entries.items():
                 if entry.enabled:
-                    site.layer[name].requires_grad_(True)
+                    site.set_trainable(name, True)
 
 
 def _entries(module: Any) -> dict[str, Entry]:

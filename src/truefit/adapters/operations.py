@@ -1,6 +1,5 @@
 """Adding, switching, merging and removing the adapters of a model, in place."""
 
-from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -106,18 +105,16 @@ def _switch(site: Site, name: str, on: bool) -> None:
     if entry.enabled != on:
         entry.enabled, entry.merged = on, False
         site.arrange()
-    for tensor in site.tensors_of(name).values():
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-            tensor.requires_grad = on
+    site.set_trainable(name, on)
 
 
 def _dissolve(model: nn.Module) -> None:
     found = sites(model)
-    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    in_use = set(model.parameters())
     untied = [
         path
         for path, site in found.items()
-        if any(owners[old] and old is not getattr(site.host, key) for key, old in site.base_tensors().items())
+        if any(old in in_use and old is not getattr(site.host, key) for key, old in site.base_tensors().items())
     ]
     for site in found.values():
         names = [name for name, entry in site.entries.items() if isinstance(entry.spec, LoRA)]

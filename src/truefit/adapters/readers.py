@@ -3,8 +3,10 @@
 import dis
 import inspect
 import re
+from collections.abc import Hashable
 from functools import lru_cache
 from types import CodeType
+from typing import Any, cast
 
 from torch import nn
 
@@ -24,7 +26,7 @@ def reader_of(model: nn.Module, path: str) -> nn.Module | None:
         if type(ancestor).forward is nn.TransformerEncoderLayer.forward:
             continue
         chain = re.escape(".".join(parts[depth:]))
-        if re.search(rf"\.{chain}\.weight\.{_NOT_VALUES}", _attributes_read(type(ancestor))):
+        if re.search(rf"\.{chain}\.weight\.{_NOT_VALUES}", _attributes_read(cast(Hashable, type(ancestor)))):
             return ancestor
     layer = model.get_submodule(path)
     # What a forward of its own does with the input is unknown, but it does it with the weight.
@@ -33,7 +35,7 @@ def reader_of(model: nn.Module, path: str) -> nn.Module | None:
 
 
 @lru_cache(maxsize=256)
-def _attributes_read(cls: type) -> str:
+def _attributes_read(cls: Any) -> str:
     """The attributes and indices that `forward` and the methods it names read, in order, as ".proj.weight..bias."."""
     words: list[str] = []
     names, seen = ["forward"], set()

@@ -90,6 +90,11 @@ class Site:
             return self.layer[name].state_dict(keep_vars=True)
         return {key: tensor for key, tensor in self.unmerged_tensors().items() if key in self._originals}
 
+    def set_trainable(self, name: str, trainable: bool) -> None:
+        for tensor in self.tensors_of(name).values():
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+                tensor.requires_grad = trainable
+
     def unmerged_tensors(self) -> dict[str, Tensor]:
         return self._with(self._unmerged)
 
@@ -172,7 +177,7 @@ class Site:
         return self.unmerged_tensors()[weight_name(self.host)]
 
     def _guarded(self, tensor: Tensor) -> Tensor:
-        """A merged adapter has no gradient. Adding an empty sum of its weights lets us refuse the pass that wants one."""
+        """A merged adapter has no gradient. An empty sum of its weights lets us refuse the pass that wants one."""
         if self._unmerged and torch.is_grad_enabled():
             for name, entry in self.entries.items():
                 trained = [p for p in self.layer[name].parameters() if p.requires_grad] if entry.merged else []

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truefit.adapters.access import AccessMixin
 from truefit.adapters.errors import BadArgument, check_number
 from truefit.adapters.registry import instantiate, is_config, register_target
 from truefit.core import auxiliary
@@ -49,9 +48,8 @@ class ResidualAddAdapterStrategy(AbstractAdapterStrategy):
         if module.training and self.l2_lambda > 0 and any(p.requires_grad for p in adapter.parameters()):
             change = (result - input).to(torch.promote_types(result.dtype, torch.float32))
             penalties = self.l2_lambda * change.square().reshape(len(change), -1).sum(1)
-            auxiliary.register(adapter, auxiliary.LOSS, penalties.mean())
-            AccessMixin.set_access_enabled(module, True)
-            AccessMixin.set_access_enabled(adapter, True)
+            if auxiliary.register(adapter, auxiliary.LOSS, penalties.mean()):
+                auxiliary.access_enabled.update((module, adapter))
         return result
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from truefit.adapters.errors import BadArgument, listed
+from truefit.adapters.errors import NoMatch, listed
 from truefit.adapters.low_rank import is_linear, kind_of
 from truefit.adapters.site import base_modules
 from truefit.adapters.specs import LoRA, Names
@@ -52,11 +52,11 @@ def lora_targets(model: nn.Module, spec: LoRA, *, strict: bool) -> Modules:
     return found
 
 
-def no_match(model: nn.Module, setting: str, names: Names, suits: Callable[[nn.Module], Any]) -> BadArgument:
+def no_match(model: nn.Module, setting: str, names: Names, suits: Callable[[nn.Module], Any]) -> NoMatch:
     paths = [path for path, module in base_modules(model) if path and suits(module)]
     endings = (re.sub(r"^.*\.(?=[^.\d][^.]*(\.\d+)*$)", "", path) for path in paths)
     asked = f"{names!r}, a regular expression for the whole path" if isinstance(names, str) else listed(names)
-    return BadArgument(
+    return NoMatch(
         f"{setting}: no module to adapt matches {repr(names) if is_all_linear(names) else asked}. "
         f"A list could name: {listed(endings)}."
     )
