@@ -3,7 +3,7 @@
 from torch import nn
 
 from truefit.adapters.building import is_wrapped_by_peft
-from truefit.adapters.low_rank import weight_name
+from truefit.adapters.low_rank import LowRank, weight_name
 from truefit.adapters.operations import names_in, sites_of
 from truefit.adapters.site import sites
 from truefit.adapters.specs import LoRA
@@ -25,6 +25,24 @@ def summary(model: nn.Module) -> str:
 def has_adapters(model: nn.Module) -> bool:
     """Whether it has any of ours, enabled or not, or of PEFT's."""
     return bool(sites(model)) or is_wrapped_by_peft(model)
+
+
+def base_can_be_rebuilt(model: nn.Module) -> bool:
+    """Whether a fingerprint of the frozen weights is enough for a checkpoint.
+
+    PEFT keeps the original of a module that it trains in full among them, and a new head is random at each start.
+    """
+    return has_adapters(model) and not any(hasattr(module, "original_module") for module in model.modules())
+
+
+def without_gradient(model: nn.Module) -> list[str]:
+    """The paths of the modules whose LoRA trains, and was not reached by the last backward pass."""
+    return [
+        path
+        for path, site in sites(model).items()
+        for part in site.layer.values()
+        if isinstance(part, LowRank) and all(p.requires_grad and p.grad is None for p in part.parameters())
+    ]
 
 
 def lora_parameters(model: nn.Module, rank: int = 8) -> int:

@@ -14,8 +14,7 @@ from truefit.adapters.specs import Bottleneck, LoRA
 from truefit.adapters.stand_ins import FullCopy, exchange, own_tensors
 from truefit.core import tree
 from truefit.core.errors import AdapterError
-
-ATTRIBUTE = "adapter_layer"
+from truefit.core.structure import ADAPTERS
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Site:
         self._hooks: list[RemovableHandle] = []
 
     def attach(self, name: str, part: nn.Module, entry: Entry) -> None:
-        self.host.add_module(ATTRIBUTE, self.layer)
+        self.host.add_module(ADAPTERS, self.layer)
         self.layer[name], self.entries[name] = part.train(self.host.training), entry
         self.arrange()
 
@@ -65,7 +64,7 @@ class Site:
         del self.layer[name], self.entries[name]
         self.arrange()
         if not self.entries:
-            delattr(self.host, ATTRIBUTE)
+            delattr(self.host, ADAPTERS)
 
     def dissolve(self, name: str) -> None:
         """Leaves the host with the tensors that it has now, for good."""
@@ -199,7 +198,7 @@ class Site:
 
 
 def site_of(host: Any) -> Site | None:
-    layer = getattr(host, ATTRIBUTE, None)
+    layer = getattr(host, ADAPTERS, None)
     # A wrapper may hand on the attributes of the module that it wraps.
     return layer._site if isinstance(layer, AdapterLayer) and layer._site.host is host else None
 
@@ -228,8 +227,8 @@ def check_name(name: Any, taken: Any) -> None:
 
 
 def check_host(path: str, host: nn.Module) -> None:
-    if site_of(host) is None and hasattr(host, ATTRIBUTE):
-        raise AdapterError(f"{path or 'The model'} has an {ATTRIBUTE} of its own, where adapters are kept. Rename it.")
+    if site_of(host) is None and hasattr(host, ADAPTERS):
+        raise AdapterError(f"{path or 'The model'} has an {ADAPTERS} of its own, where adapters are kept. Rename it.")
 
 
 def _refuse_training(gradient: Tensor) -> None:

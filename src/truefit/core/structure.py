@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+ADAPTERS = "adapter_layer"  # the child of a module that holds its adapters
+
 _LISTS = (nn.ModuleList, nn.Sequential)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 
@@ -22,7 +24,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def _blocks(module: nn.Module, *, layers: bool) -> Iterator[nn.Module]:
     repeated = _repeated(module, layers) if isinstance(module, _LISTS) else set()
-    for child in module.children():
+    for child in _parts(module):
         if type(child) in repeated:
             yield from _callable_parts(child)
         else:
@@ -32,7 +34,7 @@ def _blocks(module: nn.Module, *, layers: bool) -> Iterator[nn.Module]:
 def _repeated(container: nn.ModuleList | nn.Sequential, layers: bool) -> set[type]:
     siblings: dict[type, list[nn.Module]] = defaultdict(list)
     for child in container:
-        if child is not None and _size(child) and (layers or next(child.children(), None) is not None):
+        if child is not None and _size(child) and (layers or _parts(child)):
             siblings[type(child)].append(child)
     repeated = {kind for kind, members in siblings.items() if len(members) > 1}
     if layers and repeated:
@@ -46,6 +48,11 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
             yield from _callable_parts(child)
     else:
         yield module
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """Its children but its adapters, so that adding one changes no block."""
+    return [child for name, child in module.named_children() if name != ADAPTERS]
 
 
 def _size(module: nn.Module) -> int:

@@ -90,22 +90,28 @@ class Forecast:
             self._runtime = None  # a first pass loads kernels and their buffers
         return self._traces[key].of(rows)
 
-    def footprint(self, plan: Plan, *, rows: int | None = None) -> Footprint | None:
-        """The peak under a plan, or None if it is too large to be told. `rows` cuts the batches down to so many."""
+    def footprint(self, plan: Plan, *, rows: int | None = None, trained_share: float = 1) -> Footprint | None:
+        """The peak under a plan, or None if it is too large to be told.
+
+        `rows` cuts the batches down to so many. `trained_share` supposes that only so much of the weights train.
+        """
         phases: list[_Phase] = []
         for demand in self.demands:
-            if (found := self._phases(demand, plan, min(demand.rows, rows or demand.rows))) is None:
+            if (found := self._phases(demand, plan, min(demand.rows, rows or demand.rows), trained_share)) is None:
                 return None
             phases += found
         batch = max(demand.nbytes for demand in self.demands)
         gradients = max(phase.gradients for phase in phases)
-        phases += [_Phase(gradients, self._optimizer.temporary, 0), _Phase(0, batch, 0)]  # the step; collating
+        phases += [
+            _Phase(gradients, self._optimizer.temporary * trained_share, 0),
+            _Phase(0, batch, 0),
+        ]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
         footprint = Footprint(
             runtime=self._runtime_share(),
             weights=self._weights,
             gradients=round(peak.gradients),
-            optimizer=max(self._optimizer.state, state_bytes(self._engine.optimizer)),
+            optimizer=round(max(self._optimizer.state, state_bytes(self._engine.optimizer)) * trained_share),
             activations=round(peak.activations),
             data=self._data(batch),
             allocator=0,
@@ -134,18 +140,18 @@ class Forecast:
         footprint = self.footprint(plan, rows=rows)
         return footprint is not None and footprint.bound <= self.budget
 
-    def _phases(self, demand: Demand, plan: Plan, rows: int) -> list[_Phase] | None:
+    def _phases(self, demand: Demand, plan: Plan, rows: int, trained_share: float) -> list[_Phase] | None:
         size = plan.micro_batch or rows
         if size >= rows or demand.uncuttable:
             passes = [(rows, False)]
         else:
             checked = min(rows, rows_to_check(size, plan.check_rows))
-            passes = [(max(size, checked - ((checked - 1) // 2 or 1)), True), (checked, False)]
+            passes = [(max(size, checked - 1), True), (checked, False)]
         phases = []
         for count, split in passes:
             if (trace := self.trace(demand, plan, count)) is None:
                 return None
-            live, gradients = trace.live(), trace.gradients
+            live, gradients = trace.live(), trace.gradients * trained_share
             if split:
                 gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
             if split and self.two_passes and (whole := self.trace(demand, plan, rows)) is not None:

@@ -59,7 +59,7 @@ class Planner:
             self._base, self._method_known = replace(self._base, exact=False), False
             best = self._search(batch)
         if best is None:
-            raise budget_error(self._forecast, self._leanest(), self.refusal)
+            raise budget_error(self._engine.task.model, self._forecast, self._leanest(), self.refusal)
         if batch is not None:
             best = self._timed(best, batch, started + _PLANNING_SHARE * steps * best.seconds)
         considered = tuple(self._options.values())

@@ -2,6 +2,9 @@
 
 import math
 
+from torch import nn
+
+from truefit.adapters.inventory import has_adapters, lora_parameters
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Unsplittable
 from truefit.core.errors import BudgetError
@@ -13,7 +16,9 @@ _HEADROOM = 1.02  # the runtime's share differs a little from one start to the n
 _WORTH_NAMING = 0.1
 
 
-def budget_error(forecast: Forecast, leanest: list[Plan], refusal: Unsplittable | None) -> BudgetError:
+def budget_error(
+    model: nn.Module, forecast: Forecast, leanest: list[Plan], refusal: Unsplittable | None
+) -> BudgetError:
     """`leanest` are the plans that may take the least memory."""
     lines = [f"No plan fits in {format_bytes(forecast.budget)}."]
     known = [(footprint, plan) for plan in leanest if (footprint := forecast.footprint_beyond_budget(plan))]
@@ -23,7 +28,9 @@ def budget_error(forecast: Forecast, leanest: list[Plan], refusal: Unsplittable 
     footprint, plan = min(known, key=lambda pair: pair[0].bound)
     needed = smallest_budget(footprint)
     lines[0] += f" The smallest budget that works is {format_bytes(needed)}, with {describe(plan)}:"
-    return BudgetError("\n".join([*lines, str(footprint), *_remedies(footprint, refusal)]), needed)
+    return BudgetError(
+        "\n".join([*lines, str(footprint), *_remedies(footprint, refusal), *_lora(model, forecast, plan)]), needed
+    )
 
 
 def over_budget(plan: Plan, footprint: Footprint | None, budget: int) -> BudgetError:
@@ -45,6 +52,20 @@ def smallest_budget(footprint: Footprint) -> int:
     return math.ceil(size / unit) * unit
 
 
+def _lora(model: nn.Module, forecast: Forecast, plan: Plan) -> list[str]:
+    """With the activations of the whole model in training, which LoRA's are close to."""
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if has_adapters(model) or not 0 < (size := lora_parameters(model)) < trained:
+        return []
+    footprint = forecast.footprint(plan, trained_share=size / trained)
+    if footprint is None:
+        return []
+    return [
+        f"- LoRA of rank 8 would train {size:,} of the {trained:,} parameters, in a budget of about "
+        f'{format_bytes(smallest_budget(footprint))}: truefit.adapters.add(model, "name", truefit.adapters.LoRA())'
+    ]
+
+
 def _remedies(footprint: Footprint | None, refusal: Unsplittable | None) -> list[str]:
     remedies = []
     if refusal is not None:
@@ -56,9 +77,7 @@ def _remedies(footprint: Footprint | None, refusal: Unsplittable | None) -> list
         return ["What would help:", *(f"- {remedy}" for remedy in (*remedies, "Shorter or smaller samples."))]
     large = _WORTH_NAMING * footprint.total
     if (learning := footprint.gradients + footprint.optimizer) > large:
-        remedies.append(
-            f"Training less of the model, by freezing layers or with an adapter, saves up to {format_bytes(learning)}."
-        )
+        remedies.append(f"Freezing layers saves up to {format_bytes(learning)}.")
     if footprint.optimizer > max(large, footprint.gradients):
         remedies.append(f"An optimizer with no state, such as plain SGD, saves {format_bytes(footprint.optimizer)}.")
     if footprint.activations > large:

@@ -1,6 +1,6 @@
 """The Trainer: its settings, and the order in which a run is set up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from os import PathLike
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from truefit.adapters.inventory import base_can_be_rebuilt, has_adapters
 from truefit.checkpoint.store import Store
 from truefit.core import randomness
 from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, whole_number
@@ -27,6 +28,7 @@ from truefit.engine.objective import Objective
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.steward import Steward
 from truefit.training import supervised
+from truefit.training.adapter_watch import AdapterWatch
 from truefit.training.goal import Goal, require_validation
 from truefit.training.inputs import Inputs, course_of, run_length
 from truefit.training.interrupts import Interrupts
@@ -169,7 +171,7 @@ class Trainer:
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory))))
-            callbacks = [*([MetricsLog(self.run_dir / "metrics.jsonl")] if self.run_dir else ()), *self.callbacks]
+            callbacks = [*self._own_callbacks(task), *self.callbacks]
             loop = Loop(run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver)
             course.position = loop.position
 
@@ -181,7 +183,7 @@ class Trainer:
                 loop.load_state_dict(saved)
                 display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
             del saved
-            loop.start()
+            loop.start(stack)
             choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
             run.expected_memory = choice.footprint.total if choice.footprint else None
             display.say(choice.headline())
@@ -219,7 +221,8 @@ class Trainer:
         stack.callback(engine.gradients.clear)
         if self.run_dir is None:
             return engine, None
-        store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1])
+        keep_frozen = not base_can_be_rebuilt(task.model)
+        store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
         stack.enter_context(store.locked())
         return engine, Saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
 
@@ -233,6 +236,12 @@ class Trainer:
             if source is not None:
                 steward.watch(stack.enter_context(closing(source)), limit or None)
         return steward
+
+    def _own_callbacks(self, task: Task) -> Iterator[Callback]:
+        if self.run_dir is not None:
+            yield MetricsLog(self.run_dir / "metrics.jsonl")
+        if has_adapters(task.model):
+            yield AdapterWatch()
 
     def _validation_source(self, task: Task) -> Source | None:
         return None if task.val_data is None or self.limit_val_batches == 0 else Source(task, validation=True)
