@@ -11,7 +11,7 @@ class AdapterWatch(Callback):
     def on_update(self, run: Run) -> None:
         if run.steps == 1 and (paths := without_gradient(run.model)):
             warn(
-                f"LoRA on {', '.join(paths[:3])}{' and others' * (len(paths) > 3)} got no gradient in the first update. "
-                "Either this batch does not use the layer, or the model reads its weight without calling it: then "
-                "call the layer, or leave it out of targets."
+                f"LoRA on {', '.join(paths[:3])}{' and others' * (len(paths) > 3)} got no gradient in the first "
+                "update. Either this batch does not use the layer, or the model reads its weight without calling it: "
+                "then call the layer, or leave it out of targets."
             )
