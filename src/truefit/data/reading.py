@@ -22,6 +22,25 @@ class Job(NamedTuple):
     indices: list[Any]
 
 
+class Jobs:
+    """The sampler of the worker pool, which outlives the epochs."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Job] = iter(())
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.pending
+
+
+def as_is(batch: Any) -> Any:
+    return batch
+
+
+def end_workers(iterator: Any) -> None:
+    """torch ends them when a loader's iterator is collected, which a traceback can put off for good."""
+    getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
 class Reader(Dataset[Batch]):
     """Turns a Job into a Batch, in this process or in a loader's worker."""
 

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    IterableDataset,
     RandomSampler,
     SequentialSampler,
     default_collate,
@@ -20,10 +19,11 @@ from torch.utils.data import (
 from truefit.core import tree
 from truefit.core.batch import Batch
 from truefit.core.errors import ConfigError, DataError, warn
-from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.core.randomness import derive_seed
 from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
-from truefit.data.reading import Job, Reader, StreamReader
+from truefit.data import samplers
+from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 
 _DEFAULT_BATCH_SIZE = 32
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
@@ -67,12 +67,14 @@ class Source:
             own = validation and loader.collate_fn is not default_collate
             collate = loader.collate_fn if own else task.collate or loader.collate_fn
         self._reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
-        self._repeats = False
-        self._jobs = _Jobs()
+        self._repeats = self._restored = False
+        self._latest: Batch | None = None  # of a training stream
+        self._beginning: Any = None  # the state of a validation stream
+        self._jobs = Jobs()
         self._pool: DataLoader[Any] | None = None
 
     @cached_property
-    def _length(self) -> int | None:
+    def known_length(self) -> int | None:
         """The batches in every epoch, unless a sampler of the user's decides that, whose length may be wrong."""
         return self.length() if isinstance(self._order(0), range | torch.Tensor) else None
 
@@ -110,8 +112,7 @@ class Source:
     def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The batches of an epoch, from batch number `start`."""
         if not self.indexed:
-            stream = self._stream(epoch, start)
-            yield from self._through_workers(stream) if self.workers else stream
+            yield from self._streamed(epoch, start)
         elif self.workers:
             self._jobs.pending = self.jobs(epoch, start)
             if self._pool is None:
@@ -120,22 +121,32 @@ class Source:
         else:
             yield from map(self.load, self.jobs(epoch, start))
 
+    def restore(self, state: Any) -> None:
+        """Puts a stateful iterable back in its place."""
+        self.dataset.load_state_dict(state)
+        self._restored = True
+
     def order_name(self) -> str:
         order = self._order(0) if self.indexed else None
-        return (
-            "as it is" if isinstance(order, range | None) else "shuffled" if torch.is_tensor(order) else "a sampler's"
-        )
+        name = "as it is" if isinstance(order, range | None) else "shuffled" if torch.is_tensor(order) else None
+        return (name or "a sampler's") + (", with drop_last" if self.drop_last else "")
 
     def is_last(self, batch: Batch, number: int) -> bool:
         """Whether the epoch is known to end with this batch, counted from 1, without reading on."""
         if self.batch_size is None:
             return False
-        return (batch.samples or self.batch_size) < self.batch_size or (self.indexed and number == self._length)
+        return (batch.samples or self.batch_size) < self.batch_size or (self.indexed and number == self.known_length)
 
     def peek(self, epoch: int = 0) -> Iterator[Batch]:
-        """The batches of an epoch, with no workers, leaving a stateful iterable where it was."""
+        """The batches of an epoch, with no workers, leaving a stateful iterable where it was.
+
+        A second reader could disturb an iterable that training has begun on, so its latest batch stands for it.
+        """
         if self.indexed:
             yield from map(self.load, self.jobs(epoch))
+            return
+        if self._latest is not None:
+            yield self._latest
             return
         if not self.stateful and not self._repeats:
             self._require_repetition()
@@ -174,18 +185,38 @@ class Source:
             groups = BatchSampler(groups, self.batch_size, self.drop_last)
         elif self._reader.ready_made:
             groups = ([index] for index in groups)
-        position = 0
-        for number, group in enumerate(self._drawn(groups, epoch)):
+        position, counters = 0, samplers.counters(order) if epoch == 1 else {}
+        for number, group in enumerate(samplers.drawn(groups, self._seed, epoch)):
+            samplers.warn_if_it_counts_epochs(order, counters)
             if number >= start:
                 yield Job(epoch, number, position, group)
             position += len(group)
+        samplers.warn_if_it_counts_epochs(order, counters)
 
     def load(self, job: Job) -> Batch:
         return self._reader[job]
 
     def close(self) -> None:
         """Ends the workers."""
-        self._pool = None
+        end_workers(getattr(self._pool, "_iterator", None))
+        self._pool = self._latest = None
+
+    def _streamed(self, epoch: int, start: int) -> Iterator[Batch]:
+        if self.validation and self.stateful:  # one that was cut short must not shorten the next
+            self._beginning = self._beginning or copy.deepcopy(self.dataset.state_dict())
+            self.dataset.load_state_dict(copy.deepcopy(self._beginning))
+        # A state from between two epochs may say "at the end", so that only the pass after it starts afresh.
+        again, self._restored = self._restored and start == 0, False
+        stream = self._stream(epoch, start)
+        batches = iter(self._through_workers(stream) if self.workers else stream)
+        try:
+            for batch in batches:
+                again, self._latest = False, None if self.validation else batch
+                yield batch
+        finally:
+            end_workers(batches)
+        if again:
+            yield from self._streamed(epoch, start)
 
     def _require_repetition(self) -> None:
         """What is read ahead from an iterable that does not start afresh would be lost to training."""
@@ -203,26 +234,14 @@ class Source:
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "order", epoch))
         shuffle = self._shuffle is not False
         if loader is not None and loader.batch_size is None and loader.batch_sampler is not None:
-            return _for_epoch(loader.batch_sampler, epoch, generator)
+            return samplers.for_epoch(loader.batch_sampler, epoch, generator, self.dataset)
         if loader is not None and self._shuffle is None:
             sampler: Any = loader.sampler
             usual = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
             if not usual or not len(sampler) == len(sampler.data_source) == len(self.dataset):
-                return _for_epoch(sampler, epoch, generator)
+                return samplers.for_epoch(sampler, epoch, generator, self.dataset)
             shuffle = type(sampler) is RandomSampler
         return torch.randperm(len(self.dataset), generator=generator) if shuffle else range(len(self.dataset))
-
-    def _drawn(self, groups: Iterable[Any], epoch: int) -> Iterator[list[Any]]:
-        """Reads a sampler lazily, since it may be endless, with the global generators seeded for each draw."""
-        iterator = None
-        for number in itertools.count():
-            with aside():
-                seed_all(derive_seed(self._seed, "sampler", epoch, number))
-                iterator = iter(groups) if iterator is None else iterator
-                group = next(iterator, None)
-            if group is None:
-                return
-            yield list(group)
 
     def _stream(self, epoch: int, start: int) -> StreamReader:
         return StreamReader(self._reader, self.batch_size or 1, self.drop_last, epoch, start, replay=not self.stateful)
@@ -231,7 +250,7 @@ class Source:
         options |= {name: getattr(self._loader, name) for name in _WORKER_OPTIONS}
         # With no generator of its own, a DataLoader would draw a seed from the model's.
         generator = torch.Generator().manual_seed(self._seed)
-        return DataLoader(dataset, None, num_workers=self.workers, collate_fn=_as_is, generator=generator, **options)
+        return DataLoader(dataset, None, num_workers=self.workers, collate_fn=as_is, generator=generator, **options)
 
     def _refuse_what_cannot_apply(self, task: Task, loader: DataLoader[Any] | None, opaque: bool) -> None:
         if task.shuffle and not self.indexed and not opaque:
@@ -249,35 +268,8 @@ class Source:
                 raise ConfigError(f"train_data is a loader that forms its own batches. Leave {name} out of the Task.")
 
 
-class _Jobs:
-    """The sampler of the worker pool, which outlives the epochs."""
-
-    def __init__(self) -> None:
-        self.pending: Iterator[Job] = iter(())
-
-    def __iter__(self) -> Iterator[Job]:
-        return self.pending
-
-
-def _as_is(batch: Any) -> Any:
-    return batch
-
-
 def _training_collate(task: Task) -> Callable[[Any], Any]:
     """Plain validation samples are collated as the training loader collates its own."""
     loader = task.train_data
-    return loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler else default_collate
-
-
-def _for_epoch(sampler: Any, epoch: int, generator: torch.Generator) -> Any:
-    """A copy of a sampler, set to the epoch, that does not depend on what its own generator drew before."""
-    if isinstance(sampler, IterableDataset | Sequence) or not hasattr(sampler, "__dict__"):
-        return sampler
-    sampler = copy.copy(sampler)
-    if isinstance(vars(sampler).get("generator"), torch.Generator):
-        sampler.generator = generator
-    if vars(sampler).get("sampler") is not None:
-        sampler.sampler = _for_epoch(sampler.sampler, epoch, generator)
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    return sampler
+    batching = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+    return loader.collate_fn if batching else default_collate

@@ -19,7 +19,7 @@ def survey(source: Source, limit: int | None = None) -> Iterator[Batch]:
     It cannot see everything. A batch that turns out larger is planned for when it comes.
     """
     deadline, samples, shapes = time.monotonic() + _SECONDS, 0, set()
-    for number, batch in enumerate(_spread(source, limit), 1):
+    for number, batch in enumerate(_spread(source, limit, deadline), 1):
         samples += batch.rows
         shapes.add(tuple(size / batch.rows for size in batch.sizes))
         yield batch
@@ -29,14 +29,18 @@ def survey(source: Source, limit: int | None = None) -> Iterator[Batch]:
             return
 
 
-def _spread(source: Source, limit: int | None) -> Iterator[Batch]:
+def _spread(source: Source, limit: int | None, deadline: float) -> Iterator[Batch]:
     if not source.indexed:
         yield from itertools.islice(source.peek(), limit)
-    elif source.batch_size is not None and source.length() is not None:
+    elif source.batch_size is not None and source.known_length is not None:
         for number in _coarse_to_fine(source.count(0, limit)):
             yield from map(source.load, itertools.islice(source.jobs(0, number), 1))
     else:
-        jobs = list(itertools.islice(source.jobs(0), min(limit or _MOST_JOBS, _MOST_JOBS)))
+        jobs = []
+        for job in itertools.islice(source.jobs(0), min(limit or _MOST_JOBS, _MOST_JOBS)):  # a sampler may be endless
+            jobs.append(job)
+            if time.monotonic() > deadline - _SECONDS / 2:
+                break
         yield from (source.load(jobs[number]) for number in _coarse_to_fine(len(jobs)))
 
 
