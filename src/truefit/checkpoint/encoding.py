@@ -105,6 +105,14 @@ class Encoder:
         return name
 
 
+def can_encode(value: Any) -> bool:
+    try:
+        Encoder().encode(value, ("",))
+    except CheckpointError:
+        return False
+    return True
+
+
 def encode_float(value: float) -> Node:
     if math.isfinite(value):
         return value
