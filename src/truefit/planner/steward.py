@@ -42,6 +42,7 @@ class Steward:
         self._trusted: list[Demand] = []  # batches that need no probe
         self._guarding, self._own_plan = True, True
         self._refusal: Unsplittable | None = None
+        self._whole_rows = 0  # of the batches that the refusal is about
         self._before_split: Plan | None = None
         self._given: Plan | None = None
         self._allocator = ExitStack()
@@ -108,6 +109,7 @@ class Steward:
             if all(known.validation for known in forecast.demands):
                 self._survey(forecast)
             plan = planner.choose(self._training_batch() if validation else batch).plan
+        self._trusted = []  # they were sized under the old plan
         self._tighten(plan, cause)
         return True
 
@@ -115,13 +117,13 @@ class Steward:
         ours = self._own_plan or self._before_split is not None
         return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
 
-    def recover(self, error: Exception, rows: int) -> None:
+    def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
         """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
         plan = self._engine.plan
         size = min(plan.micro_batch or rows, rows)
         heap.release(self._engine.device, collect=True)
         if isinstance(error, Unsplittable):
-            self._refusal = error
+            self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
             if self._before_split is None:
                 with self._planning() as (forecast, planner):
                     planner.refusal = error
@@ -130,6 +132,9 @@ class Steward:
                 self._tighten(plan, f"The batches can no longer be split, since {error.cause}")
                 return
             plan = self._before_split
+        elif validation and size > self._whole_rows > 0:  # pieces as large as a training batch leave that whole
+            self._tighten(replace(plan, micro_batch=max(math.ceil(size / 2), self._whole_rows)), "Out of memory")
+            return
         elif size > 1 and self._refusal is None:
             self._before_split = self._before_split or plan
             self._tighten(replace(plan, micro_batch=math.ceil(size / 2)), "Out of memory")

@@ -71,7 +71,7 @@ def evaluate(
             if not rows or not steward.can_recover_from(error):
                 raise
             failure = _without_frames(error)
-        steward.recover(failure, rows)
+        steward.recover(failure, rows, validation=True)
 
 
 def _without_frames(error: Exception) -> Exception:
