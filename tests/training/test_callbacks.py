@@ -46,7 +46,7 @@ def test_the_average_is_torchs_own_and_does_not_disturb_training(tmp_path):
     WeightAverage.load_weights(loaded, tmp_path)
     assert_same_state(loaded, expected.module, 1e-12)
     with pytest.warns(TruefitWarning, match="WeightAverage"):
-        fit(make_task(val_data=points(), batch_size=10), run_dir=tmp_path)
+        fit(make_task(val_data=points(), batch_size=10), max_epochs=5, run_dir=tmp_path)
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):

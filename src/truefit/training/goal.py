@@ -16,6 +16,7 @@ class Goal:
         direction, _, self.metric = text.partition(" ") if isinstance(text, str) else ("", "", "")
         if direction not in ("min", "max") or not self.metric:
             raise ConfigError(f'best must be like "min loss" or "max accuracy", not {text!r}.')
+        self.text = text
         self._sign = 1 if direction == "min" else -1
 
     def score(self, metrics: Mapping[str, Any]) -> float:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -45,9 +46,10 @@ class Interrupts:
             self._deliver(number, frame)
         self.pending = number
         # The workers may have got the signal too. torch would report their end by raising in the middle of a save.
-        if callable(signal.getsignal(signal.SIGCHLD)):
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: None)
-        os.write(2, f"\n{signal.Signals(number).name}: saving, then stopping. Another stops at once.\n".encode())
+        with suppress(OSError):  # Ctrl-C also ends the reader of a pipe, such as tee
+            os.write(2, f"\n{signal.Signals(number).name}: saving, then stopping. Another stops at once.\n".encode())
 
     def _let_go(self) -> None:
         for number, handler in self._previous.items():

@@ -74,6 +74,7 @@ class TensorBoard(Callback):
         except ImportError:
             raise ConfigError('TensorBoard is not installed. Run: pip install "truefit[tensorboard]"') from None
         self._open, self._folder = SummaryWriter, folder
+        self._writer: Any = None
 
     def on_start(self, run: Run) -> None:
         folder = self._folder or (run.run_dir and run.run_dir / "tensorboard")
@@ -93,8 +94,10 @@ class TensorBoard(Callback):
         self._writer.flush()
         return {}
 
-    def on_end(self, run: Run) -> None:
-        self._writer.close()
+    def close(self) -> None:
+        """Ends the writer's thread. The loop calls it however the run ends."""
+        if self._writer is not None:
+            self._writer.close()
 
     def _write(self, run: Run, group: str, values: dict[str, Any]) -> None:
         for name, value in values.items():

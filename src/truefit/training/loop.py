@@ -18,9 +18,10 @@ from truefit.planner.steward import Steward
 from truefit.training import supervised
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
+from truefit.training.logs import TensorBoard
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
-from truefit.training.saving import Saver, callbacks_state, restore_callbacks
+from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
 
 
 @dataclass
@@ -50,21 +51,35 @@ class Loop:
     _saved: Any = None  # the steps and place of the last save
     _skipped: bool = False
 
+    def __post_init__(self) -> None:
+        self._first_modes = self._modes()
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run = self.run
         self.engine.load_state_dict(state["engine"])
         run.steps, run.epoch, run.losses, run.metrics = self.engine.steps, *(state[k] for k in _OF_THE_RUN)
-        self._place = _Place(**state["place"])
+        run.lr, self._place = state.get("lr"), _Place(**state["place"])
         self._random = RandomState.from_dict(state["random"], self.engine.device)
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
-            self.train.dataset.load_state_dict(state["data"])
+            self.train.restore(state["data"])
         restore_callbacks(self.callbacks, state["callbacks"])
+        for name, module in run.model.named_modules():
+            if name in state.get("modes", ()):
+                module.training = state["modes"][name]
+                self._first_modes[name] = not module.training  # so that it is saved again
+        if self.limits.reached(run.epoch - 1, run.steps - 1):
+            warn(
+                f"The checkpoint of step {run.steps} is past this Trainer's limit. The model gets its weights, and "
+                "trains no further. For a shorter run, use another run_dir."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model and the optimizer."""
         return {
             **{key: getattr(self.run, key) for key in _OF_THE_RUN},
+            "lr": self.run.lr,
+            "modes": {name: mode for name, mode in self._modes().items() if mode != self._first_modes.get(name)},
             "engine": self.engine.state_dict(),
             "steward": self.steward.state_dict(),
             "place": asdict(self._place),
@@ -78,8 +93,13 @@ class Loop:
         run, place = self.run, self._place
         return Position(run.epoch - place.epoch_to_close, place.batch, self.engine.steps, run.metrics)
 
-    def start(self) -> None:
+    def start(self, stack: ExitStack) -> None:
+        for callback in self.callbacks:
+            if isinstance(callback, TensorBoard):
+                stack.callback(callback.close)
         self._call("on_start")
+        if self.saver:
+            require_savable(self.callbacks)
 
     def go(self) -> None:
         randomness.seed_all(self.run.task.seed, self.engine.device)
@@ -118,7 +138,8 @@ class Loop:
         if place.batch == 0 and limit != 0:
             raise self.train.no_batch_error(run.epoch)
         if start == 0 and run.steps == steps and self.limits.epochs is None:
-            raise DataError("A whole epoch had no batch with a target, so max_steps would never be reached.")
+            cause = "limit_train_batches is 0" if limit == 0 else "A whole epoch had no batch with a target"
+            raise DataError(f"{cause}, so max_steps would never be reached.")
         run.epoch, place.batch, place.epoch_to_close = run.epoch + 1, 0, True
         self._catch_up()
 
@@ -180,6 +201,10 @@ class Loop:
         if self.saver and self._progress() != self._saved:
             self.saver.save(state or self.state_dict())
             self._saved = self._progress()
+
+    def _modes(self) -> dict[str, bool]:
+        """A callback may change them, to freeze BatchNorm for the rest of the run."""
+        return {name: module.training for name, module in self.run.model.named_modules()}
 
     def _progress(self) -> Any:
         return self.run.steps, self.run.epoch, asdict(self._place)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -45,7 +46,8 @@ class Display:
 
     def say(self, text: str, *, always: bool = False) -> None:
         if self._shown or always:
-            print(text, file=sys.stderr, flush=True)
+            with suppress(OSError):  # a closed pipe is no reason to lose a run
+                print(text, file=sys.stderr, flush=True)
 
     def update(self, run: Run, samples: int) -> None:
         now = time.monotonic()

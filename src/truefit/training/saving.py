@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from truefit.checkpoint.encoding import Encoder
 from truefit.checkpoint.store import Contents, Store
-from truefit.core.errors import warn
+from truefit.core.errors import CheckpointError, warn
 from truefit.core.task import Task
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
@@ -38,6 +39,11 @@ class Saver:
         """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none."""
         if (checkpoint := self._store.latest()) is None:
             return None
+        if (then := checkpoint.entry("saver").get("goal")) not in (None, self._goal.text):
+            raise CheckpointError(
+                f"The checkpoints up to {checkpoint.path} are ranked by best={then!r}, and cannot be compared with "
+                f"ones ranked by {self._goal.text!r}. Undo the change to resume, or use another run_dir."
+            )
         state = checkpoint.restore(self._contents({}))
         self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
         self._saved_step = checkpoint.step
@@ -60,7 +66,9 @@ class Saver:
     def save(self, state: dict[str, Any]) -> None:
         steps = self._engine.steps
         score = self._scored[1] if self._scored and self._scored[0] == steps else None
-        own = {"best_scores": self._best_scores, "scored": self._scored}
+        own: dict[str, Any] = {"best_scores": self._best_scores, "scored": self._scored}
+        if self._scored:
+            own["goal"] = self._goal.text
         self._store.save(steps, self._contents(state | {"saver": own}), score=score if score != float("inf") else None)
         self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
 
@@ -90,15 +98,25 @@ def identity_of(task: Task, train: Source, optimizer: Optimizer) -> dict[str, An
 
 def callbacks_state(callbacks: Sequence[Callback]) -> dict[str, Any]:
     states = {key: callback.state_dict() for key, callback in _keyed(callbacks).items()}
-    return {key: state for key, state in states.items() if state not in (None, {})}
+    return {key: state for key, state in states.items() if state is not None}
+
+
+def require_savable(callbacks: Sequence[Callback]) -> None:
+    """Says at the start what the first save would say only after much training."""
+    for key, callback in _keyed(callbacks).items():
+        try:
+            state = callback.state_dict()
+        except Exception:  # it may have no state before the first update
+            continue
+        Encoder().encode(state, ("state", "callbacks", key))
 
 
 def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
     keyed = _keyed(callbacks)
     for key, state in states.items():
-        if key in keyed:
+        if hasattr(keyed.get(key), "load_state_dict"):
             keyed[key].load_state_dict(state)
-        else:
+        elif not isinstance(state, dict) or state:
             warn(f"The checkpoint holds the state of a callback {key}, which this Trainer lacks. It goes on without.")
 
 
