@@ -5,7 +5,6 @@ import sys
 import torch
 
 from truefit.models import ViT
-from truefit.recipes import demo
 from truefit.recipes.digits import load_digits
 
 

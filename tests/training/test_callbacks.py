@@ -29,6 +29,11 @@ def test_early_stopping_needs_its_metric():
         fit(make_task(val_data=points()), callbacks=[EarlyStopping(best="max accuracy")])
 
 
+def test_early_stopping_with_validation_turned_off():
+    with pytest.warns(TruefitWarning, match="never stop"):
+        fit(make_task(val_data=points()), callbacks=[EarlyStopping()], limit_val_batches=0)
+
+
 def test_the_average_is_torchs_own_and_does_not_disturb_training(tmp_path):
     expected = AveragedModel(mlp(), multi_avg_fn=get_ema_multi_avg_fn(0.8))
     for epochs in range(1, 6):

@@ -61,7 +61,7 @@ class Schedule:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Call it after the optimizer's. A scheduler with no saved state, or now built otherwise, is replayed."""
         stretched = None not in (saved["total"], self._total) and saved["total"] != self._total
-        changed = [key for key, then in saved.get("built", {}).items() if self._built.get(key, then) != then]
+        changed = [key for key, then in saved["built"].items() if self._built.get(key, then) != then]
         if saved["state"] is not None and (not (stretched or changed) or self._follows_validation()):
             now = self._state()
             self.scheduler.load_state_dict(saved["state"] | {key: now[key] for key in changed})

@@ -58,14 +58,14 @@ class Loop:
         run = self.run
         self.engine.load_state_dict(state["engine"])
         run.steps, run.epoch, run.losses, run.metrics = self.engine.steps, *(state[k] for k in _OF_THE_RUN)
-        run.lr, self._place = state.get("lr"), _Place(**state["place"])
+        run.lr, self._place = state["lr"], _Place(**state["place"])
         self._random = RandomState.from_dict(state["random"], self.engine.device)
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"])
         restore_callbacks(self.callbacks, state["callbacks"])
         for name, module in run.model.named_modules():
-            if name in state.get("modes", ()):
+            if name in state["modes"]:
                 module.training = state["modes"][name]
                 self._first_modes[name] = not module.training  # so that it is saved again
         if self.limits.reached(run.epoch - 1, run.steps - 1):

@@ -29,6 +29,7 @@ from truefit.memory.gauge import PeakMeter
 from truefit.planner.steward import Steward
 from truefit.training import supervised
 from truefit.training.adapter_watch import AdapterWatch
+from truefit.training.callbacks import EarlyStopping
 from truefit.training.goal import Goal, require_validation
 from truefit.training.inputs import Inputs, course_of, run_length
 from truefit.training.interrupts import Interrupts
@@ -160,6 +161,8 @@ class Trainer:
         limits, course = self._limits(task, train, val), self._course(task)
         if self.validate_every is not None:
             require_validation(task, "validate_every")
+        if val is None and task.val_data is not None and any(isinstance(c, EarlyStopping) for c in self.callbacks):
+            warn("EarlyStopping will never stop this run: limit_val_batches=0 turns validation off.")
         with ExitStack() as stack:
             interrupts = stack.enter_context(Interrupts())
             stack.enter_context(following(task, course))
