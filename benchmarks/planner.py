@@ -40,6 +40,7 @@ def fit(name: str, budget: str) -> dict:
     import workloads
 
     import truefit
+    from truefit.core.plan import describe
 
     class Stop(truefit.Callback):
         def on_update(self, run: truefit.Run) -> None:
@@ -52,7 +53,12 @@ def fit(name: str, budget: str) -> dict:
         task
     )
     planning = stopwatch.planning / (PLANNED_STEPS * statistics.median(stopwatch.seconds))
-    return {"plan": run.plan.to_json(), "text": repr(run.plan), "expected": run.expected_memory, "planning": planning}
+    return {
+        "plan": run.plan.to_json(),
+        "text": describe(run.plan),
+        "expected": run.expected_memory,
+        "planning": planning,
+    }
 
 
 def race(name: str, budget: str, chosen_json: str) -> dict:
@@ -68,7 +74,7 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     from truefit.engine.forecast import Forecast
     from truefit.planner.steward import Steward
 
-    task, chosen = workloads.build(name), Plan.from_json(chosen_json)
+    task, chosen = workloads.build(name), replace(Plan.from_json(chosen_json), heap_limit=None)
     engine, batch = Engine(task, Plan(), torch.device("cpu")), Source(task).first()
     forecast = Forecast(engine, int(budget))
     forecast.add(Demand(batch))

@@ -6,7 +6,9 @@ from tests.support import fit, make_task
 from truefit import ConfigError, Plan, PlanError
 from truefit.core.arguments import parse_memory
 
-FULL = Plan(micro_batch=3, recompute=2, layers_per_stage=[1, 2], precision="bf16", exact=False, heap="lean")
+FULL = Plan(
+    micro_batch=3, recompute=2, layers_per_stage=[1, 2], precision="bf16", exact=False, heap="lean", heap_limit=10**9
+)
 
 
 @pytest.mark.parametrize("plan", [Plan(), Plan(recompute=True), Plan(recompute=1), FULL])
@@ -18,7 +20,8 @@ def test_json_round_trip(plan):
 def test_a_plan_of_format_1_opens():
     text = (
         '{"format": 1, "micro_batch": 3, "recompute": 2, "layers_per_stage": [1, 2], "replicas": 1, "shard": false, '
-        '"precision": "bf16", "compile": false, "exact": false, "heap": "lean", "check_rows": null}'
+        '"precision": "bf16", "compile": false, "exact": false, "heap": "lean", "heap_limit": 1000000000, '
+        '"check_rows": null}'
     )
     assert Plan.from_json(text) == FULL
 

@@ -39,6 +39,13 @@ def test_a_tight_budget_is_kept_with_the_same_update():
     assert run.peak_memory <= budget
 
 
+def test_a_plan_keeps_its_budget_under_a_trainer_that_has_none():
+    task = make_task(hungry(blocks=8, width=5_000), points(200), batch_size=200)
+    budget = room_for(120e6)
+    plan = Plan.from_json(find_plan(task, budget).to_json())
+    assert fit(task, plan, max_epochs=4).peak_memory <= budget
+
+
 def test_a_model_that_mixes_rows_is_fitted_by_recomputation():
     task = hungry_task(40, blocks=12, norm=True)
     _, losses = plain_loop(task, 2)

@@ -28,6 +28,7 @@ class Plan:
         exact: False splits a model that mixes rows anyway, with a warning.
         heap: on a CPU, "pooled" keeps freed memory for reuse, which is fastest, and "lean" hands it straight back,
             which has the lowest peak. None leaves the allocator as it is.
+        heap_limit: on a CPU, the resident bytes near which freed memory is handed back to the system.
         check_rows: the most rows that the Engine's check of a split may run at once. By default it takes 3 to 5.
             With 1 the split is unchecked, which is warned about.
     """
@@ -41,11 +42,13 @@ class Plan:
     compile: bool = False
     exact: bool = True
     heap: str | None = None
+    heap_limit: int | None = None
     check_rows: int | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
             "micro_batch": optional_whole_number("micro_batch", self.micro_batch),
+            "heap_limit": optional_whole_number("heap_limit", self.heap_limit),
             "check_rows": optional_whole_number("check_rows", self.check_rows),
             "replicas": whole_number("replicas", self.replicas),
         }

@@ -25,6 +25,7 @@ from truefit.planner.shortfall import budget_error
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
 _MOST_RECOMPUTE_TRACES = 4
 _SECOND_FORWARD = 4 / 3
+_MOST_HOLES = 4  # times those that are expected
 _PLANNING_SHARE = 0.1
 _WORTH_TIMING_SECONDS = 0.1  # for an update
 _MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 5, 2, 1.35
@@ -62,8 +63,9 @@ class Planner:
             raise budget_error(self._engine.task.model, self._forecast, self._leanest(), self.refusal)
         if batch is not None:
             best = self._timed(best, batch, started + _PLANNING_SHARE * steps * best.seconds)
-        considered = tuple(self._options.values())
-        return Choice(best.plan, self._reason(best), self._forecast.budget, best.footprint, considered)
+        plan = self._limited(best)
+        considered = tuple(replace(o, plan=plan) if o.plan == best.plan else o for o in self._options.values())
+        return Choice(plan, self._reason(best), self._forecast.budget, best.footprint, considered)
 
     def learn_method(self, batch: Batch, plan: Plan) -> None:
         """Finds how the plan splits the batch, which may change its footprint, or that it cannot."""
@@ -99,7 +101,8 @@ class Planner:
             if unchecked:
                 checks = (1,) if size == 1 else ()
             for check_rows in checks:
-                for kind in self._heaps:
+                # A pooled heap is never slower than the usual one, which has its place in the plain plan alone.
+                for kind in self._heaps if size is None else self._heaps[-2:]:
                     yield replace(self._base, micro_batch=size, check_rows=check_rows, heap=kind)
 
     def _sizes(self) -> list[int | None]:
@@ -207,6 +210,16 @@ class Planner:
             splits = (o.plan for o in self._options.values() if o.fits and self._splits_training(o.plan))
             self.learn_method(batch, min(splits, key=lambda plan: plan.micro_batch or 0))
         return self._search(batch) or best
+
+    def _limited(self, option: Option) -> Plan:
+        """The plan with the budget in it, if its heap could grow that far. It then keeps it under any Trainer."""
+        footprint, budget = option.footprint, self._forecast.budget
+        if footprint is None or not heap.is_adjustable(self._engine.device):
+            return option.plan
+        holes = footprint.allocator + footprint.returned
+        return (
+            replace(option.plan, heap_limit=budget) if footprint.bound + _MOST_HOLES * holes > budget else option.plan
+        )
 
     def _leanest(self) -> list[Plan]:
         """The plans that take the least memory: first with the split checked, then unchecked."""

@@ -34,6 +34,7 @@ class Steward:
 
     def __init__(self, engine: Engine, memory: int | None, *, may_be_inexact: bool = False) -> None:
         self._engine, self.has_stated_budget = engine, memory is not None
+        heap.release(engine.device)
         self.budget = memory or gauge.capacity(engine.device)
         self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
         self._may_be_inexact = may_be_inexact
@@ -46,7 +47,6 @@ class Steward:
         self._before_split: Plan | None = None
         self._given: Plan | None = None
         self._allocator = ExitStack()
-        heap.release(engine.device)
         self._resident = gauge.used(engine.device)
 
     def close(self) -> None:
@@ -226,11 +226,15 @@ class Steward:
         self._allocator.enter_context(self._capped())
 
     def _capped(self) -> AbstractContextManager[None]:
-        if not self.has_stated_budget and (self._engine.device.type != "cpu" or self._search is None):
+        on_host = self._engine.device.type == "cpu"
+        limits = [self.budget] if self.has_stated_budget or (on_host and self._search is not None) else []
+        if on_host and self._engine.plan.heap_limit is not None:
+            limits.append(self._engine.plan.heap_limit)
+        if not limits:
             return nullcontext()
         batch = max((demand.nbytes for demand in self._known()), default=0)
         workers = workers_share(self._engine, [source for source, _ in self._sources], batch)
-        return heap.capped(self._engine.device, self.budget, workers)
+        return heap.capped(self._engine.device, min(limits), workers)
 
     def _known(self) -> list[Demand]:
         return [*self._trusted, *(self._search[0].demands if self._search else ())]
