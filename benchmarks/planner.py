@@ -14,7 +14,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from outside import run_fresh
+from outside import end_phase, run_fresh
 
 NAMES = ("mlp", "convnet", "resnet", "vit", "gpt2", "bert", "t5", "graph")
 SHARES = (0.1, 0.35, 0.7)
@@ -43,6 +43,9 @@ def fit(name: str, budget: str) -> dict:
     from truefit.core.plan import describe
 
     class Stop(truefit.Callback):
+        def on_start(self, run: truefit.Run) -> None:
+            end_phase()  # planning times rivals that may take more than the chosen plan
+
         def on_update(self, run: truefit.Run) -> None:
             if run.steps == MADE_STEPS:
                 run.stop()
@@ -122,14 +125,14 @@ def main(names: list[str]) -> None:
             result = run_fresh(__file__, "--", "race", name, budget, run["plan"])
             errors.append(abs(error := run["expected"] / run["peak"] - 1))
             ratios.append(result["ratio"])
-            over += run["peak"] > budget
+            over += max(run["peak"], run["earlier_peak"]) > budget
             print(
                 f"{name:8} {budget / 1e6:7.0f} {run['expected'] / 1e6:10.0f} {run['peak'] / 1e6:9.0f} {error:+7.1%} "
                 f"{result['ratio']:13.2f} {result['tried']:6} {run['planning']:9.1%}  {run['text']}",
                 f"against {result['winner']}" * (result["ratio"] > 1.1),
                 flush=True,
             )
-    print(f"Over budget: {over} of {len(errors)}.")
+    print(f"Over budget, in planning or training: {over} of {len(errors)}.")
     print(f"Error of the prediction: median {statistics.median(errors):.1%}, worst {max(errors):.1%}.")
     print(f"Time against the fastest plan: median {statistics.median(ratios):.2f}, worst {max(ratios):.2f}.")
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from truefit.memory import gauge, heap
-from truefit.memory.ledger import Ledger
+from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.optimizer import optimizer_memory
 from truefit.memory.shelf import Shelf
 from truefit.memory.trace import extend
@@ -24,6 +24,11 @@ def test_a_trace_of_few_rows_extends_to_many_with_its_squares():
     trace = extend({rows: trace_of(rows) for rows in (2, 3, 4)}, 500)
     assert trace.peak() == pytest.approx(4 * (500 * 100 + 500 * 500))
     assert trace.flops.sum() == pytest.approx(2 * 500 * 500 * 100)
+
+
+def test_an_operator_that_would_pass_the_limit_is_not_run():
+    with pytest.raises(OverLimit), Ledger(limit=100_000_000):
+        torch.ones(5_000_000)[:, None] * torch.ones(5_000_000)  # 100 TB
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ class Forecast:
 
     def _room(self) -> float:
         heap.release(self._device)
-        return self.budget - gauge.used(self._device) - _MARGIN
+        return (self.budget - _MARGIN) / (1 + _MARGIN_SHARE) - gauge.used(self._device)
 
     def _expected(self, demand: Demand, probed: str) -> float:
         """What one row of a new Demand may take, from those of smaller ones. Attention grows with the square."""

@@ -11,10 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import tree
-from truefit.core.torch_private import TorchDispatchMode, in_backward, operator_name, storages
+from truefit.core.torch_private import (
+    TorchDispatchMode,
+    argument_names,
+    in_backward,
+    operator_name,
+    storages,
+    written_arguments,
+)
 from truefit.memory.trace import Trace
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the left matrix is among the arguments
+_NEAR = 8  # times the largest allocation so far
 
 
 class OverLimit(BaseException):
@@ -26,7 +34,7 @@ class Ledger(TorchDispatchMode):
 
     def __init__(self, limit: float = math.inf) -> None:
         super().__init__()
-        self._limit, self._live = limit, 0
+        self._limit, self._live, self._largest = limit, 0, 0
         self._born: list[int] = []
         self._freed: list[int | None] = []
         self._sizes: list[int] = []
@@ -65,6 +73,10 @@ class Ledger(TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Near the limit, an operator is stopped before it allocates. Asking what it will costs too much to do always.
+        near = self._live + _NEAR * self._largest > self._limit
+        if near and self._live + _foreseen(op, args, kwargs or {}, self._largest) > self._limit:
+            raise OverLimit
         result = op(*args, **(kwargs or {}))
         name, inputs, outputs = operator_name(op), tree.tensors((args, kwargs)), tree.tensors(result)
         if not outputs:
@@ -105,7 +117,7 @@ class Ledger(TorchDispatchMode):
     def _resize(self, number: int, size: int) -> None:
         if size > self._sizes[number]:
             self._live += size - self._sizes[number]
-            self._sizes[number] = size
+            self._sizes[number], self._largest = size, max(self._largest, size)
 
     def _drop_gradient(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
@@ -120,6 +132,18 @@ class Ledger(TorchDispatchMode):
         for tensor in outputs:
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: setattr(self, "_loss_span", (start, len(self._flops))))
+
+
+def _foreseen(op: Any, args: Any, kwargs: dict[str, Any], otherwise: int) -> int:
+    """The bytes that an operator will allocate, from running it on tensors that have a shape and no memory."""
+    if getattr(op, "is_view", False) or any(True for _ in written_arguments(op, args, kwargs)):
+        return 0
+    try:
+        args, kwargs = tree.map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
+        kwargs |= {"device": "meta"} if "device" in argument_names(op) else {}
+        return sum(map(_bytes, tree.tensors(op(*args, **kwargs))))
+    except Exception:  # its result depends on values
+        return min(otherwise, 2 * sum(map(_bytes, tree.tensors(args))))
 
 
 def _bytes(tensor: Tensor) -> int:

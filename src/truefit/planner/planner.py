@@ -131,8 +131,9 @@ class Planner:
             self._blocks = 0
             return best
         if ends := [(none, every) for none, every in ends if every.fits]:
-            shape = min(ends, key=lambda pair: self._seconds_between(*pair))[0].plan
-            return _fastest([*filter(None, [best]), self._fewest_blocks(shape)])
+            none, every = min(ends, key=lambda pair: self._seconds_between(*pair))
+            # The fewest blocks may leave the heap so little room that recomputing them all is faster.
+            return _fastest([*filter(None, [best]), self._fewest_blocks(none.plan), every])
         return best
 
     def _share_between(self, over: Option, under: Option) -> float:
