@@ -24,7 +24,7 @@ class Plan:
         replicas: processes that share the rows of a batch.
         shard: whether replicas share out weights and optimizer state too.
         precision: "bf16" or "fp16" for mixed precision; None computes in the model's own dtype.
-        compile: whether the model is compiled.
+        compile: whether whole training batches run through `torch.compile`. Pieces and validation run eagerly.
         exact: False splits a model that mixes rows anyway, with a warning.
         heap: on a CPU, "pooled" keeps freed memory for reuse, which is fastest, and "lean" hands it straight back,
             which has the lowest peak. None leaves the allocator as it is.
@@ -111,6 +111,8 @@ def describe(plan: Plan) -> str:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:
         parts.append(plan.precision)
+    if plan.compile:
+        parts.append("compiled")
     if plan.heap:
         parts.append(f"{plan.heap} heap")
     return ", ".join(parts)

@@ -1,7 +1,9 @@
 """The repeated blocks of a model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -22,11 +24,25 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if id(module) in chosen}
 
 
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module)
+    before = own.get("forward")
+    own["forward"] = forward
+    try:
+        yield
+    finally:
+        if before is None:
+            del own["forward"]
+        else:
+            own["forward"] = before
+
+
 def _blocks(module: nn.Module, *, layers: bool) -> Iterator[nn.Module]:
     repeated = _repeated(module, layers) if isinstance(module, _LISTS) else set()
     for child in _parts(module):
         if type(child) in repeated:
-            yield from _callable_parts(child)
+            yield from callable_parts(child)
         else:
             yield from _blocks(child, layers=layers)
 
@@ -42,10 +58,10 @@ def _repeated(container: nn.ModuleList | nn.Sequential, layers: bool) -> set[typ
     return repeated
 
 
-def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+def callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, _NEVER_CALLED) and type(module).forward is nn.Module.forward:
         for child in module.children():
-            yield from _callable_parts(child)
+            yield from callable_parts(child)
     else:
         yield module
 

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -48,6 +48,45 @@ def function_modes_off() -> AbstractContextManager[Any]:
 
 def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
+def compiler_errors() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+@contextmanager
+def faithful_compiler() -> Iterator[None]:
+    """Inside, compiled code notices a hook that is added later, and goes backwards outside autocast, as eager does."""
+    from torch._dynamo import config as tracing
+    from torch._functorch import config as autograd
+
+    with tracing.patch(skip_nnmodule_hook_guards=False), autograd.patch(backward_pass_autocast="off"):
+        yield
+
+
+def compiled_versions(most: int | None) -> AbstractContextManager[Any]:
+    """Inside, a function is compiled in so many versions before it runs eagerly. None changes nothing."""
+    if most is None:
+        return nullcontext()
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=most)
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def operator_name(op: Any) -> str:

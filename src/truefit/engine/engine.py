@@ -13,6 +13,7 @@ from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of
 from truefit.core.task import Task, build_optimizer
+from truefit.engine.compiling import Compiler, modules_to_compile
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.objective import Objective
@@ -23,7 +24,7 @@ from truefit.engine.split.formula import has_no_target
 from truefit.engine.split.method import Method
 from truefit.engine.split.splitter import Splitter
 
-_NOT_YET = ("layers_per_stage", "replicas", "shard", "compile")
+_NOT_YET = ("layers_per_stage", "replicas", "shard")
 
 
 class Engine:
@@ -69,6 +70,7 @@ class Engine:
         """Makes the next updates under another plan."""
         refuse_unsupported(plan)
         self._recomputer.choose(plan.recompute)
+        self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan = plan
         self._objective = Objective(self.task, self.device, plan.precision)
         self._evaluator = Evaluator(self.task, plan, self.device)
@@ -178,7 +180,7 @@ class Engine:
         size = self.plan.micro_batch
         pieces = batch.split(size)
         try:
-            with torch.enable_grad(), self._recomputer.applied(audit=check):
+            with torch.enable_grad(), self._compiler.applied(len(pieces) == 1), self._recomputer.applied(audit=check):
                 if size is None or len(pieces) == 1:
                     loss = self._whole(batch, start, scale)
                 else:
@@ -229,6 +231,6 @@ def refuse_unsupported(plan: Plan) -> None:
     for name in _NOT_YET:
         if (value := getattr(plan, name)) != getattr(Plan(), name):
             raise PlanError(
-                f"{name}={value!r} cannot be run: this release trains in one process, uncompiled. "
+                f"{name}={value!r} cannot be run: this release trains in one process. "
                 "Use micro_batch and recompute to save memory."
             )

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from truefit.core import randomness, rounding, torch_private, tree
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers
-from truefit.core.structure import find_blocks
+from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.split.leftovers import spoiled
 
 _OBJECT_DEPTH = 3
@@ -32,8 +32,9 @@ class Recomputer:
         self._blocks: dict[str, nn.Module] = {}
         self.copy_inputs = False
 
-    def choose(self, recompute: bool | int) -> None:
-        blocks = find_blocks(self._model) if recompute else {}
+    def choose(self, recompute: bool | int, *, whole: bool = False) -> None:
+        """With `whole`, the model is one block whatever it is made of."""
+        blocks = {"": self._model} if whole else find_blocks(self._model) if recompute else {}
         if recompute is not True and recompute > len(blocks):
             raise PlanError(f"recompute={recompute} asks for more blocks than the model's {len(blocks)}. Use True.")
         self._blocks = dict(list(blocks.items())[: None if recompute is True else recompute])
@@ -43,12 +44,8 @@ class Recomputer:
         """With `audit`, each block is recomputed to its end, and must give the output that it gave before."""
         with ExitStack() as stack:
             for name, block in self._blocks.items():
-                own = vars(block)
-                if "forward" in own:
-                    stack.callback(own.__setitem__, "forward", own["forward"])
-                else:
-                    stack.callback(own.pop, "forward")
-                own["forward"] = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, audit)
+                forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, audit)
+                stack.enter_context(forward_replaced(block, forward))
             yield
 
     def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], audit: bool) -> Callable[..., Any]:

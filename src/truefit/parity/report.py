@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from truefit.core.arguments import counted
+from truefit.core.arguments import counted, format_bytes
 from truefit.core.plan import Plan
 
 
@@ -29,6 +29,17 @@ class Comparison:
         return f"{what} at step {self.step} (relative error {self.error:.1e}, tolerance {self.tolerance:.1e})"
 
 
+@dataclass(frozen=True)
+class Cost:
+    """The median time of an update after the first three, and the most memory in use, as a budget counts it."""
+
+    step_seconds: float
+    peak_memory: int
+
+    def __str__(self) -> str:
+        return f"{self.step_seconds * 1e3:,.1f} ms a step and {format_bytes(self.peak_memory)} at the peak"
+
+
 @dataclass(repr=False)
 class Report:
     """As text, it names the first tensor that differs.
@@ -37,12 +48,18 @@ class Report:
         comparisons: every one that was made, in order.
         notes: what was done to make the comparison possible.
         failure: why the plan could not be run, if it could not.
+        moved: whether any weight changed in the steps that were compared.
+        cost: of the plan, if it was measured.
+        plain_cost: of the plain loop, likewise.
     """
 
     plan: Plan
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
+    moved: bool = False
+    cost: Cost | None = None
+    plain_cost: Cost | None = None
 
     @property
     def ok(self) -> bool:
@@ -56,7 +73,8 @@ class Report:
             self.notes.append(text)
 
     def __str__(self) -> str:
-        return "\n".join([self._verdict(), *self.notes])
+        costs = [f"The plan takes {self.cost}; a plain loop takes {self.plain_cost}."] if self.cost else []
+        return "\n".join([self._verdict(), *costs, *self.notes])
 
     __repr__ = __str__
 
@@ -71,6 +89,8 @@ class Report:
             "plan": json.loads(self.plan.to_json()),
             "notes": self.notes,
             "comparisons": comparisons,
+            "cost": self.cost and asdict(self.cost),
+            "plain_cost": self.plain_cost and asdict(self.plain_cost),
         }
 
     def _verdict(self) -> str:
@@ -84,7 +104,7 @@ class Report:
             )
         if self.failure or not self.comparisons:
             return f"NOT VERIFIED: {self.plan} could not be compared. {self.failure or 'No batch had a target.'}"
-        worst = max(self.comparisons, key=lambda c: c.error / c.tolerance)
+        worst = max(self.comparisons, key=lambda c: c.error and c.error / c.tolerance)
         steps = counted(len({c.step for c in self.comparisons}), "step")
         detail = f"The closest to its tolerance is {worst}." if worst.error else "All are identical."
         return f"OK: {self.plan} matches plain PyTorch in {len(self.comparisons)} comparisons over {steps}. {detail}"

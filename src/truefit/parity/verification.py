@@ -19,7 +19,7 @@ from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.steps import attached
-from truefit.core.state import Snapshot, modules_of, untouched, weights_guarded
+from truefit.core.state import Snapshot, identical, modules_of, untouched, weights_guarded
 from truefit.core.task import Task, as_task, build_optimizer, build_scheduler
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
@@ -29,6 +29,7 @@ from truefit.engine.quiet import Quiet
 from truefit.memory import gauge, heap
 from truefit.memory.shelf import Shelf
 from truefit.parity import comparing
+from truefit.parity.guarding import guarded
 from truefit.parity.reference import Reference
 from truefit.parity.report import Comparison, Report
 
@@ -57,7 +58,7 @@ def verify(
         try:
             duel = _Duel(task, report, device, max(source.length() or 0, steps + 1))
             stack.callback(duel.put_weights_back, Shelf(duel.trained))
-            for batch in itertools.islice(_batches(source), steps + _MOST_SKIPPED):
+            for batch in itertools.islice(endless_batches(source), steps + _MOST_SKIPPED):
                 if memory is not None or not is_surely_small(task.model, batch, budget):
                     batch = duel.cut_to_fit(batch, budget)
                 with heap.set_to(device, "lean" if duel.forecast else plan.heap):
@@ -79,9 +80,9 @@ class _Duel:
         self._task, self._report, self._device = task, report, device
         optimizers = [build_optimizer(task), build_optimizer(task)]
         if optimizers[0] is optimizers[1]:  # the user's own, which must stay as it is
-            optimizers = [_copy(optimizer) for optimizer in optimizers]
+            optimizers = [optimizer_copy(optimizer) for optimizer in optimizers]
         self.engine = Engine(task, report.plan, device, optimizer=optimizers[0])
-        self.engine.scheduler, scheduler = (_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
+        self.engine.scheduler, scheduler = (own_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
         self.trained = {name: p for name, p in self.engine.gradients.parameters.items() if p.requires_grad}
@@ -133,7 +134,7 @@ class _Duel:
                 return self._reference.backward(batch, factor)
 
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
-        with weights_guarded(self._task.model), quiet:
+        with guarded(engine, batch, quiet, self._report):
             loss = engine.compute(batch)
         found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
         engine.gradients.clear()
@@ -187,6 +188,7 @@ class _Duel:
         self._set_gradients(gradients)
         self.engine.apply()
         self.engine.gradients.clear()
+        self._report.moved = self._report.moved or not all(identical(before[n], p) for n, p in self.trained.items())
         return {name: comparing.weight_error(before[name], expected[name], p) for name, p in self.trained.items()}
 
     @contextmanager
@@ -225,7 +227,7 @@ class _Parked:
             state[key] = self._shelf[str(number)]
 
 
-def _batches(source: Source) -> Iterator[Batch]:
+def endless_batches(source: Source) -> Iterator[Batch]:
     for epoch in itertools.count():
         empty = True
         for batch in source.peek(epoch):
@@ -241,12 +243,12 @@ def _fewer(most: int, least: int) -> Iterator[int]:
         most -= 1 + most // 32
 
 
-def _copy(optimizer: Optimizer) -> Optimizer:
+def optimizer_copy(optimizer: Optimizer) -> Optimizer:
     parameters = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
     return copy.deepcopy(optimizer, parameters)
 
 
-def _scheduler(task: Task, optimizer: Optimizer, total_steps: int) -> Any:
+def own_scheduler(task: Task, optimizer: Optimizer, total_steps: int) -> Any:
     """None if the Task's function hands back a scheduler of the user's own optimizer, which must not be stepped."""
     scheduler = build_scheduler(task, optimizer, lambda: total_steps)
     return scheduler if getattr(scheduler, "optimizer", optimizer) is optimizer else None

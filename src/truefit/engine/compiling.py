@@ -1,0 +1,69 @@
+"""Running modules compiled, without wrapping them for longer than one pass."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from truefit.core import torch_private
+from truefit.core.errors import PlanError
+from truefit.core.plan import Plan
+from truefit.core.structure import callable_parts, find_blocks, forward_replaced
+from truefit.core.task import Task
+
+# By default the compiler draws from a generator of its own, which would give other dropout masks than a plain loop.
+_OPTIONS: dict[str, Any] = {"fallback_random": True}
+
+
+class Compiler:
+    """Compiles the `forward` of some modules while it is `applied`. Outside that, they have no trace of it."""
+
+    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+        modules = list(modules)
+        if modules and device.type == "cpu" and not torch_private.has_cpp_compiler():
+            raise PlanError(
+                "compile=True needs a C++ compiler on a CPU, and none was found. Install g++ or clang++, name one in "
+                "the environment variable CXX, or leave compile out."
+            )
+        self._entries = {module: torch.compile(_new_entry(), options=dict(_OPTIONS)) for module in modules}
+
+    @contextmanager
+    def applied(self, wanted: bool = True) -> Iterator[None]:
+        """The backward pass belongs inside too: it is compiled when it first runs."""
+        # Code that the compiler first meets under a dispatch mode is never compiled afterwards.
+        if not wanted or not self._entries or torch_private.in_dispatch_mode():
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(torch_private.faithful_compiler())
+            for module, entry in self._entries.items():
+                compiled = functools.update_wrapper(functools.partial(entry, module.forward), module.forward, (), ())
+                stack.enter_context(forward_replaced(module, compiled))
+            try:
+                yield
+            except torch_private.compiler_errors() as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise PlanError(f"torch.compile failed: {cause.rstrip('.')}. Leave compile out.") from error
+
+
+def modules_to_compile(task: Task, plan: Plan) -> list[nn.Module]:
+    if not plan.compile:
+        return []
+    if plan.recompute:  # the record of a block's state cannot be traced, so compiling happens inside it
+        return list(find_blocks(task.model).values())
+    # A step may call the model's parts and never its forward.
+    parts = [part for child in task.model.children() for part in callable_parts(child)] if task.step else []
+    return [task.model, *parts]
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _new_entry() -> Callable[..., Any]:
+    """torch keeps a few compiled versions for each code object and then runs eagerly, so no two modules share one."""
+    return types.FunctionType(_call.__code__.replace(), globals())

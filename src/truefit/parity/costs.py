@@ -1,0 +1,77 @@
+"""The step time and peak memory of a plain loop and of the Engine, each run by itself."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from truefit.core.batch import Batch
+from truefit.core.devices import synchronize
+from truefit.core.plan import Plan
+from truefit.core.recipe.steps import attached
+from truefit.core.state import untouched, weights_guarded
+from truefit.core.task import Task, build_optimizer
+from truefit.data.source import Source
+from truefit.engine.engine import Engine
+from truefit.engine.probes import trial
+from truefit.memory import heap
+from truefit.memory.gauge import PeakMeter
+from truefit.memory.shelf import Shelf
+from truefit.parity.reference import Reference
+from truefit.parity.report import Cost
+from truefit.parity.verification import endless_batches, optimizer_copy, own_scheduler
+
+_WARM_UP_STEPS = 3
+
+
+def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> tuple[Cost, Cost]:
+    """That of the plain loop, and that of the plan. Loading the data is not timed. It leaves no trace."""
+    steps = max(steps, _WARM_UP_STEPS + 1)
+    source = Source(task)
+    total_steps = max(source.length() or 0, steps + 1)
+    with _rehearsal(task, source, device):
+        optimizer = optimizer_copy(build_optimizer(task))
+        reference = Reference(task, plan.precision, device, optimizer, own_scheduler(task, optimizer, total_steps))
+
+        def plain_update(batch: Batch) -> None:
+            if math.isfinite(reference.backward(batch)):
+                reference.update()
+
+        plain = _cost(plain_update, source, steps, device)
+        optimizer.state.clear()
+    with _rehearsal(task, source, device), heap.set_to(device, plan.heap):
+        engine = Engine(task, plan, device, optimizer=optimizer_copy(build_optimizer(task)))
+        engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+        return plain, _cost(engine.update, source, steps, device)
+
+
+@contextmanager
+def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[None]:
+    """Guarding each operator would be timed too, so one guarded pass finds out what a pass writes to."""
+    with untouched(task, device), attached(task):
+        engine = Engine(task, Plan(), device)
+        with trial(engine), weights_guarded(task.model) as written:
+            engine.rehearse(source.first(), backward=False)
+        tensors = [*engine.gradients.parameters.values(), *written]
+        before = Shelf({str(number): tensor for number, tensor in enumerate(tensors)})
+        try:
+            yield
+        finally:
+            for number, tensor in enumerate(tensors):
+                tensor.data.copy_(before[str(number)])
+
+
+def _cost(update: Callable[[Batch], object], source: Source, steps: int, device: torch.device) -> Cost:
+    seconds = []
+    heap.release(device, collect=True)
+    with PeakMeter(device) as meter:
+        for batch in itertools.islice(endless_batches(source), steps):
+            start = time.perf_counter()
+            update(batch)
+            synchronize(device)
+            seconds.append(time.perf_counter() - start)
+    return Cost(statistics.median(seconds[_WARM_UP_STEPS:]), meter.peak)
