@@ -70,7 +70,7 @@ _HOMES = {
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",
 }
-_PUBLIC_MODULES = ("adapters", "data", "models", "testing")
+_PUBLIC_MODULES = ("adapters", "data", "models", "optim", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -28,6 +28,12 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def number_from_zero(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ConfigError(f"{name} must be a finite number of 0 or more, not {value!r}.")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False, not {value!r}.")
