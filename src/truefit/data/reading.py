@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.data.mixup import unmixed
 
 _END = object()
 
@@ -79,7 +81,8 @@ class Reader(Dataset[Batch]):
                 ) from None
         seed_all(derive_seed(self._seed, "collate", epoch, number))
         given = samples[0] if self.ready_made else samples
-        return Batch(self._collate(given) if self._collate else given, None if self.ready_made else len(samples))
+        with unmixed() if self.name == "val_data" else nullcontext():
+            return Batch(self._collate(given) if self._collate else given, None if self.ready_made else len(samples))
 
 
 class StreamReader(IterableDataset[Batch]):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from truefit.core.recipe.course import Course
 from truefit.core.recipe.reading import has_own_loader
 from truefit.core.task import Task, as_task
+from truefit.data.mixup import unmixed
 from truefit.data.source import Source
 from truefit.training.limits import Limits, batch_limit
 
@@ -35,6 +36,8 @@ class Inputs:
             if source.batch_size in (None, data.batch_size):
                 return data
             collate = collate or data.collate_fn
+        if validation and collate is not None:
+            collate = unmixed()(collate)
         shuffle = source.order_name() == "shuffled"
         return DataLoader(source.dataset, source.batch_size, shuffle, collate_fn=collate, drop_last=source.drop_last)
 
