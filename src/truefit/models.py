@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truefit.core.errors import ConfigError
+from truefit.core.arguments import number_from_zero, optional_whole_number, whole_number
+from truefit.core.errors import ConfigError, DataError
 
 __all__ = ["ViT"]
 
@@ -33,9 +34,18 @@ class ViT(nn.Module):
         pretrain: bool = False,
     ) -> None:
         super().__init__()
-        if image_size % patch_size or hidden_size % num_heads:
-            raise ConfigError("patch_size must divide image_size, and num_heads must divide hidden_size.")
-        self.embeddings = _Embeddings(num_channels, hidden_size, patch_size, (image_size // patch_size) ** 2, dropout)
+        counts = {"num_channels": num_channels, "num_classes": num_classes, "num_layers": num_layers}
+        sizes = {"image_size": image_size, "patch_size": patch_size, "hidden_size": hidden_size, "mlp_size": mlp_size}
+        for name, value in (counts | sizes | {"num_heads": num_heads}).items():
+            whole_number(name, value)
+        optional_whole_number("representation_size", representation_size)
+        if number_from_zero("dropout", dropout) >= 1:
+            raise ConfigError(f"dropout must be below 1, not {dropout!r}.")
+        if image_size % patch_size:
+            raise ConfigError(f"patch_size must divide image_size, and {patch_size} does not divide {image_size}.")
+        if hidden_size % num_heads:
+            raise ConfigError(f"num_heads must divide hidden_size, and {num_heads} does not divide {hidden_size}.")
+        self.embeddings = _Embeddings(num_channels, hidden_size, image_size, patch_size, dropout)
         self.layers = nn.Sequential(*(_Layer(hidden_size, num_heads, mlp_size, dropout) for _ in range(num_layers)))
         self.norm = nn.LayerNorm(hidden_size, eps=_EPSILON)
         self.representation: nn.Module = nn.Identity()
@@ -56,15 +66,21 @@ class ViT(nn.Module):
 
 
 class _Embeddings(nn.Module):
-    def __init__(self, channels: int, width: int, patch_size: int, patches: int, dropout: float) -> None:
+    def __init__(self, channels: int, width: int, image_size: int, patch_size: int, dropout: float) -> None:
         super().__init__()
+        self.image_shape = (channels, image_size, image_size)
         self.patches = nn.Conv2d(channels, width, patch_size, stride=patch_size)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.positions = nn.Parameter(torch.zeros(1, patches + 1, width))
+        self.positions = nn.Parameter(torch.zeros(1, (image_size // patch_size) ** 2 + 1, width))
         self.dropout = nn.Dropout(dropout)
         nn.init.kaiming_normal_(self.patches.weight, mode="fan_out")
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1:] != self.image_shape:  # the convolution would crop a few pixels in silence
+            raise DataError(
+                f"This ViT takes batches of images of shape {self.image_shape}, and the batch has shape "
+                f"{tuple(images.shape)}. Resize the images, or set num_channels and image_size to match them."
+            )
         patches = self.patches(images).flatten(2).transpose(1, 2)
         return self.dropout(torch.cat([self.class_token.expand(len(images), -1, -1), patches], 1) + self.positions)
 

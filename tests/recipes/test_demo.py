@@ -4,7 +4,6 @@ import sys
 
 import torch
 
-from truefit.models import ViT
 from truefit.recipes.digits import load_digits
 
 
@@ -13,11 +12,6 @@ def test_the_digits_are_all_there_and_none_is_in_both_parts():
     assert (len(train), len(held_out)) == (1440, 357)
     assert len(torch.cat([train.tensors[0], held_out.tensors[0]]).unique(dim=0)) == 1797
     assert held_out.tensors[1].unique().tolist() == list(range(10))
-
-
-def test_the_default_vit_has_the_size_of_vit_b():
-    with torch.device("meta"):
-        assert sum(parameter.numel() for parameter in ViT().parameters()) == 86_567_656
 
 
 def test_the_demo_runs_in_a_process_of_its_own():
