@@ -20,6 +20,7 @@ from truefit.core.plan import Plan
 if TYPE_CHECKING:
     from truefit.checkpoint.loading import load_weights
     from truefit.core.task import Task
+    from truefit.parallel.allocation import allocation
     from truefit.parity.report import Report
     from truefit.parity.verification import verify
     from truefit.planner.search import find_plan
@@ -50,6 +51,7 @@ __all__ = [
     "Tuner",
     "WeightAverage",
     "WorkerError",
+    "allocation",
     "find_plan",
     "load_weights",
     "verify",
@@ -66,6 +68,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "Tuner": "training.tuning.tuner",
     "WeightAverage": "training.callbacks",
+    "allocation": "parallel.allocation",
     "find_plan": "planner.search",
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from tests.support import fit, make_task
-from truefit import ConfigError, Plan, PlanError
+from truefit import ConfigError, Plan, PlanError, Trainer
 from truefit.core.arguments import parse_memory
 
 FULL = Plan(
@@ -52,8 +52,10 @@ def test_a_bad_plan_names_its_fault(text, cause):
 
 
 def test_a_setting_that_cannot_be_run_is_not_ignored():
-    with pytest.raises(PlanError, match="replicas=2"):
-        fit(make_task(), Plan(replicas=2))
+    with pytest.raises(PlanError, match="adds up to 3"):
+        fit(make_task(), Plan(layers_per_stage=(3,)))
+    with pytest.raises(PlanError, match="needs 2 processes"):
+        Trainer().tuner.lr_find(make_task(), plan=Plan(replicas=2))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from truefit.adapters.site import sites
 from truefit.adapters.specs import LoRA
 from truefit.adapters.stand_ins import own_tensors
 from truefit.adapters.targets import lora_targets
+from truefit.core.absent import is_absent
 from truefit.core.errors import AdapterError
 
 
@@ -41,7 +42,9 @@ def without_gradient(model: nn.Module) -> list[str]:
         path
         for path, site in sites(model).items()
         for part in site.layer.values()
-        if isinstance(part, LowRank) and all(p.requires_grad and p.grad is None for p in part.parameters())
+        if isinstance(part, LowRank)
+        and (here := [p for p in part.parameters() if not is_absent(p)])
+        and all(p.requires_grad and p.grad is None for p in here)
     ]
 
 

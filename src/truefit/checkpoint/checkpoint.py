@@ -1,12 +1,12 @@
 """One saved checkpoint: comparing it with a Task, and loading from it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from truefit.checkpoint.contents import Contents
 from truefit.checkpoint.decoding import Decoder
@@ -41,23 +41,25 @@ class Checkpoint:
         digests = self.manifest.frozen.values() if self.manifest.frozen_kept else ()
         return next(filter(None, (self._files.damage(self._folder.frozen_file(each), each) for each in digests)), None)
 
-    def require(self, contents: Contents) -> None:
-        """Raises a `CheckpointError` that names each way in which the Task differs from the saved one."""
-        index, weights = self._index(), Weights(contents.modules, contents.parameters)
-        self._require(index, weights, contents)
-        if not self.manifest.frozen_kept:
-            self._frozen_to_load(index["weights"], weights)
+    def require(self, contents: Contents) -> dict[str, bool]:
+        """Raises a `CheckpointError` that names each way in which the Task differs from the saved one.
 
-    def restore(self, contents: Contents) -> dict[str, Any]:
-        """Loads the modules and the optimizer in place, after the checks of `require`. Returns the saved `state`.
-
-        Tensors in it that were on an accelerator come back on the model's device.
+        Returns, for each owner of frozen parameters, whether the live ones differ from those saved.
         """
         index, weights = self._index(), Weights(contents.modules, contents.parameters)
         self._require(index, weights, contents)
+        return self._frozen_to_load(index["weights"], weights, contents.read)
+
+    def restore(self, contents: Contents, stale: dict[str, bool] | None = None) -> dict[str, Any]:
+        """Loads the modules and the optimizer in place. `stale` is what `require` gave, if it has been called.
+
+        Returns the saved `state`. Tensors in it that were on an accelerator come back on the model's device.
+        """
+        stale = self.require(contents) if stale is None else stale
+        index, weights = self._index(), Weights(contents.modules, contents.parameters)
         with ExitStack() as stack:
             # Every file is open and checked before anything changes.
-            frozen = self._open_frozen(stack, index["weights"], weights)
+            frozen = self._open_frozen(stack, stale)
             decoders = {name: self._open_own(stack, name) for name in (WEIGHTS, OPTIMIZER, STATE)}
             state = {key: decoders[STATE].decode(node, weights.device) for key, node in index["state"].items()}
             weights.load(index["weights"], decoders[WEIGHTS], frozen)
@@ -71,7 +73,8 @@ class Checkpoint:
         if differences := list(weights.differences(record, training=False)):
             raise _mismatch(f"{self.path} is from another model", differences, "Build the model as it was trained.")
         with ExitStack() as stack:
-            frozen, decoder = self._open_frozen(stack, record, weights), self._open_own(stack, WEIGHTS)
+            frozen = self._open_frozen(stack, self._frozen_to_load(record, weights, Tensor.detach))
+            decoder = self._open_own(stack, WEIGHTS)
             weights.rehearse_extra_state(record, Decoder(decoder.reader))
             weights.load(record, decoder, frozen)
 
@@ -95,10 +98,9 @@ class Checkpoint:
             advice = "Undo the change to resume, or use another run_dir to start afresh."
             raise _mismatch(f"{self.path} is from another Task", differences, advice)
 
-    def _frozen_to_load(self, record: Record, weights: Weights) -> dict[str, bool]:
-        """For each owner of frozen parameters, whether the live ones differ from those saved."""
+    def _frozen_to_load(self, record: Record, weights: Weights, read: Callable[[Tensor], Tensor]) -> dict[str, bool]:
         owners = sorted({entry["frozen"] for entry in record["parameters"].values()} - {None})
-        differs = {owner: weights.fingerprint(record, owner) != self.manifest.frozen[owner] for owner in owners}
+        differs = {owner: weights.fingerprint(record, owner, read) != self.manifest.frozen[owner] for owner in owners}
         for owner in owners:
             if differs[owner] and not self.manifest.frozen_kept:
                 raise CheckpointError(
@@ -107,9 +109,9 @@ class Checkpoint:
                 )
         return differs
 
-    def _open_frozen(self, stack: ExitStack, record: Record, weights: Weights) -> dict[str, Decoder]:
+    def _open_frozen(self, stack: ExitStack, stale: dict[str, bool]) -> dict[str, Decoder]:
         decoders = {}
-        for owner, needed in self._frozen_to_load(record, weights).items():
+        for owner, needed in stale.items():
             digest = self.manifest.frozen[owner]
             path = self._folder.frozen_file(digest)
             if needed:

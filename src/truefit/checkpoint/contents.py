@@ -1,5 +1,6 @@
 """What a checkpoint is made from, and restored into."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ class Contents:
         parameters: every parameter that the optimizer may hold, also those that belong to no module.
         identity: plain values that say which Task this is, under names that an error can show.
         state: the rest, such as the scheduler's state, random states and the position in the data.
+        read: gives the values of a tensor, which may be absent from this process. Absent ones are not restored.
     """
 
     modules: dict[str, nn.Module]
@@ -24,3 +26,4 @@ class Contents:
     parameters: dict[str, Tensor]
     identity: dict[str, Any]
     state: dict[str, Any]
+    read: Callable[[Tensor], Tensor] = Tensor.detach

@@ -12,6 +12,7 @@ from truefit.checkpoint.decoding import Decoder
 from truefit.checkpoint.encoding import Encoder, form_of
 from truefit.checkpoint.weights import unmatched_names
 from truefit.core import tree
+from truefit.core.absent import is_absent
 from truefit.core.errors import CheckpointError
 
 Record = dict[str, Any]
@@ -73,7 +74,7 @@ class NamedOptimizer:
         }
         state = decoder.decode(record["shared_state"], device)
         for position, name in positions.items():
-            if entry := record["state"].get(name):
+            if (entry := record["state"].get(name)) and not is_absent(self._parameters[name]):
                 state[position] = _state_of(self._parameters[name], entry, decoder, position in step_on_device)
         packed = {**decoder.decode(record["other"], device), "param_groups": groups}
         if type(optimizer).load_state_dict is not Optimizer.load_state_dict:

@@ -92,18 +92,19 @@ class Store:
         }
         files = {INDEX: self._files.write(draft / INDEX, [json.dumps(index, allow_nan=False).encode()])}
         for name, encoder in encoders.items():
-            files[name] = self._files.write(draft / name, serialize(encoder.tensors))
-        manifest = Manifest(step, score, files, self._write_frozen(draft, frozen), self._keep_frozen)
+            files[name] = self._files.write(draft / name, serialize(encoder.tensors, contents.read))
+        manifest = Manifest(step, score, files, self._write_frozen(draft, frozen, contents), self._keep_frozen)
         self._files.write(draft / MANIFEST, [manifest.to_bytes()])
 
-    def _write_frozen(self, draft: Path, frozen: dict[str, Encoder]) -> dict[str, Digest]:
+    def _write_frozen(self, draft: Path, frozen: dict[str, Encoder], contents: Contents) -> dict[str, Digest]:
         # Hashed at every save, since a change made through `.data` leaves no other sign.
-        digests = {owner: digest_of(serialize(encoder.tensors)) for owner, encoder in frozen.items()}
+        digests = {owner: digest_of(serialize(encoder.tensors, contents.read)) for owner, encoder in frozen.items()}
         if self._keep_frozen:
             for owner, digest in digests.items():
                 path = self._folder.frozen_file(digest)
                 if self._files.damage(path, digest):
-                    digests[owner] = written = self._files.write(draft / path.name, serialize(frozen[owner].tensors))
+                    blocks = serialize(frozen[owner].tensors, contents.read)
+                    digests[owner] = written = self._files.write(draft / path.name, blocks)
                     self._folder.publish_frozen(draft / path.name, written)
                     self._files.remember(self._folder.frozen_file(written), written)
         elif self._last_frozen not in (None, digests):

@@ -7,7 +7,7 @@ the file to read it. Either would break a memory budget.
 import ctypes
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
 
 import torch
@@ -31,7 +31,9 @@ _DTYPE_CODES = {
 }
 
 
-def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+def serialize(
+    tensors: Mapping[str, Tensor], read: Callable[[Tensor], Tensor] = Tensor.detach
+) -> Iterator[bytes | memoryview]:
     """The file's bytes, which depend on neither order, device nor strides. A block is valid until the next one."""
     # The widest come first, so that each is aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
@@ -47,7 +49,7 @@ def serialize(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     yield len(text).to_bytes(8, "little") + text
     staging = _Staging()
     for name in names:
-        for piece in _pieces(tensors[name].detach()):
+        for piece in _pieces(read(tensors[name]).detach()):
             yield _memory(piece if _is_plain(piece) else staging.like(piece).copy_(piece))
 
 

@@ -1,7 +1,7 @@
 """The parameters, buffers and extra state of live modules: recording them, comparing them, overwriting them."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from truefit.checkpoint.decoding import Decoder
 from truefit.checkpoint.encoding import Encoder, Node, form_of, tensor_obstacle
 from truefit.checkpoint.files import Digest, digest_of
 from truefit.checkpoint.tensor_file import serialize
+from truefit.core.absent import is_absent
 from truefit.core.randomness import CPU
 from truefit.core.state import identical
 from truefit.core.torch_private import own_buffers
@@ -97,7 +98,7 @@ class Weights:
         )
         yield from unmatched_names("extra state of", record["extra_state"], self._stateful)
 
-    def fingerprint(self, record: Record, owner: str) -> Digest | None:
+    def fingerprint(self, record: Record, owner: str, read: Callable[[Tensor], Tensor]) -> Digest | None:
         """The digest of the owner's frozen file, were it made from the live values. None if they cannot make one."""
         firsts: dict[str, Tensor] = {}
         encoder = Encoder()
@@ -109,7 +110,7 @@ class Weights:
                     encoder.encode(live, (name,))
                 elif not identical(first, live):
                     return None
-        return digest_of(serialize(encoder.tensors))
+        return digest_of(serialize(encoder.tensors, read))
 
     def rehearse_extra_state(self, record: Record, decoder: Decoder) -> None:
         """Lets any `set_extra_state` refuse its value while the weights are still as they were."""
@@ -125,7 +126,7 @@ class Weights:
         done: set[Tensor] = set()
         for name, entry in record["parameters"].items():
             parameter, source = self._parameters[name], frozen.get(entry["frozen"]) if entry["frozen"] else decoder
-            if source is None or parameter in done:
+            if source is None or parameter in done or is_absent(parameter):
                 continue
             done.add(parameter)
             if parameter.layout == torch.strided:

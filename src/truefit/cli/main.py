@@ -92,11 +92,9 @@ def show_plan(
     budget = parse_memory(memory)
     with _results_only():
         task = load_task(target)
-        from truefit.core.devices import one_device
         from truefit.planner.search import explain_plan
 
-        one_device(devices)
-        choice = explain_plan(task, budget, steps=steps, precision=precision, device=device)
+        choice = explain_plan(task, budget, devices=devices, steps=steps, precision=precision, device=device)
     _show(choice, as_json)
 
 
@@ -107,6 +105,7 @@ def verify(
     memory: Memory = None,
     steps: Annotated[int, typer.Option(min=1, help="The updates to compare.")] = 3,
     device: Device = "auto",
+    devices: Devices = 1,
     as_json: Json = False,
 ) -> None:
     """Compare a plan's updates with those of plain PyTorch. Exits with 1 if they differ."""
@@ -116,9 +115,8 @@ def verify(
         from truefit.parity.verification import verify
         from truefit.planner.search import find_plan
 
-        report = verify(
-            task, given or find_plan(task, budget, device=device), steps=steps, memory=budget, device=device
-        )
+        chosen = given or find_plan(task, budget, devices=devices, device=device)
+        report = verify(task, chosen, steps=steps, memory=budget, device=device)
     _show(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
 

@@ -55,6 +55,16 @@ def loss_terms(model: nn.Module) -> Iterator[list[Tensor]]:
         terms.append(term)
 
 
+@contextmanager
+def noted(module: nn.Module) -> Iterator[list[tuple[str, Tensor]]]:
+    """Afterwards the list holds the loss terms registered inside, by their path in the module, which keeps them."""
+    before = {path: len(registry.get(LOSS, ())) for path, registry in registries(module).items()}
+    terms: list[tuple[str, Tensor]] = []
+    yield terms
+    for path, registry in registries(module).items():
+        terms += [(path, term) for term in registry.get(LOSS, [])[before.get(path, 0) :]]
+
+
 def added(terms: list[Tensor]) -> Tensor | None:
     return sum(terms[1:], terms[0]) if terms else None
 

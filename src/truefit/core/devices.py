@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from truefit.core.arguments import whole_number
 from truefit.core.errors import ConfigError
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -25,11 +24,6 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if accelerator is None or accelerator.type != device.type or index >= torch.accelerator.device_count():
         raise ConfigError(f'There is no device "{device}" here. Use device="auto" to take the best one.')
     return torch.device(device.type, torch.accelerator.current_device_index() if device.index is None else index)
-
-
-def one_device(devices: int) -> None:
-    if whole_number("devices", devices) > 1:
-        raise ConfigError(f"devices={devices} cannot be run: this release trains on one device. Leave devices out.")
 
 
 def autocast(device: torch.device, precision: str | None) -> AbstractContextManager[Any]:

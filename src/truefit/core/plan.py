@@ -78,6 +78,16 @@ class Plan:
     def __hash__(self) -> int:
         return hash(repr(self))
 
+    @property
+    def processes(self) -> int:
+        """Its stages times its replicas."""
+        return len(self.layers_per_stage or (0,)) * self.replicas
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a process holds only a part of the model."""
+        return self.processes > self.replicas or (self.shard and self.replicas > 1)
+
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, **asdict(self)})
 
@@ -106,7 +116,13 @@ def as_plan(plan: Any) -> Plan:
 
 def describe(plan: Plan) -> str:
     """The plan in words."""
-    parts = ["whole batches" if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}"]
+    parts = []
+    if plan.processes > plan.replicas:
+        parts.append(f"stages of {' + '.join(map(str, plan.layers_per_stage or ()))} blocks")
+    if plan.replicas > 1:
+        parts.append(f"{plan.replicas} {'sharded ' * plan.shard}replicas")
+    whole = "whole batches" if plan.replicas == 1 else "one piece on each"
+    parts.append(whole if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}")
     if plan.recompute:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:

@@ -12,6 +12,7 @@ from truefit.core import randomness, tree
 from truefit.core.errors import ConfigError
 from truefit.core.task import Task
 from truefit.core.torch_private import MODULE_INTERNALS, TorchDispatchMode, own_buffers, written_arguments
+from truefit.core.weight_files import locate, map_in
 
 _BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
 
@@ -38,11 +39,13 @@ class Buffers:
                 else:
                     buffer.data = value.clone()
 
-    def first_change(self) -> tuple[nn.Module, str] | None:
+    def changes(self) -> Iterator[tuple[nn.Module, str]]:
         for module, name, _, value in self._saved:
             if not identical(own_buffers(module).get(name), value):
-                return module, name
-        return None
+                yield module, name
+
+    def first_change(self) -> tuple[nn.Module, str] | None:
+        return next(self.changes(), None)
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -166,6 +169,7 @@ def gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
 @contextmanager
 def placed(task: Task, device: torch.device) -> Iterator[None]:
     """Inside, the model and the loss are on the device; afterwards they are back where they came from."""
+    map_in(task.model, locate(task.model, task.weights))
     with ExitStack() as stack:
         for root in _roots(task):
             homes = {tensor.device for tensor in (*root.parameters(), *root.buffers())}

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,6 +46,7 @@ class Task:
         metrics: name → `fn(output, target)` with one value for each sample or target, or a torchmetrics-style object.
         scheduler_interval: whether the scheduler steps after each "update" or "epoch".
         seed: seeds the model's random draws, the order of the data and its augmentation.
+        weights: for a model on the meta device, the safetensors file or folder that holds its values.
         default_steps: the updates in a run whose Trainer has no limit. Default: one epoch.
         recipe: set by `Task.of` for a module with steps of its own.
     """
@@ -64,6 +66,7 @@ class Task:
     metrics: Mapping[str, Any] | None = None
     scheduler_interval: str = "update"
     seed: int = 0
+    weights: str | PathLike[str] | None = None
     default_steps: int | None = None
     recipe: "Recipe | None" = None
 
@@ -94,6 +97,8 @@ class Task:
         self.batch_size = optional_whole_number("batch_size", self.batch_size)
         self.default_steps = optional_whole_number("default_steps", self.default_steps)
         self.seed = whole_number("seed", self.seed, least=0)
+        if self.weights is not None and not isinstance(self.weights, str | PathLike):
+            raise ConfigError(f"weights must be the path of safetensors files, not {type(self.weights).__name__}.")
         if self.shuffle is not None:
             flag("shuffle", self.shuffle)
         if self.clip_norm is not None:

@@ -3,13 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
 
@@ -138,3 +138,29 @@ def dropped_arguments(function: Any) -> dict[str, Any]:
                 return {"weight": frame.f_locals.get("weight")}
             frame = frame.f_back
     return {}
+
+
+@contextmanager
+def modes_off() -> Iterator[list[TorchDispatchMode]]:
+    """Inside, nothing is watched, silenced or guarded. It yields the dispatch modes, the outermost first."""
+    with _disable_current_modes() as modes, function_modes_off():
+        yield modes[::-1]
+
+
+@contextmanager
+def modes_on(modes: list[TorchDispatchMode]) -> Iterator[None]:
+    """Undoes `modes_off` for a while."""
+    with torch._C._EnableTorchFunction(), ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.core.share import Share
 from truefit.data.mixup import unmixed
 
 _END = object()
@@ -22,6 +23,7 @@ class Job(NamedTuple):
     number: int  # of the batch in its epoch
     position: int  # of its first sample
     indices: list[Any]
+    own: range | None = None  # the only rows that are to be loaded
 
 
 class Jobs:
@@ -52,7 +54,15 @@ class Reader(Dataset[Batch]):
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
 
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether some of a batch's rows can be made without the others."""
+        return self._collate is default_collate and not self.ready_made
+
     def __getitem__(self, job: Job) -> Batch:
+        if (own := job.own) is not None:
+            part = Job(job.epoch, job.number, job.position + own.start, job.indices[own.start : own.stop])
+            return Share(self[part].data if own else None, len(job.indices), own=own, indices=repr(job.indices))
         dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is default_collate and not self.ready_made:
             index = torch.as_tensor(job.indices)

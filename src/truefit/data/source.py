@@ -20,6 +20,7 @@ from truefit.core import tree
 from truefit.core.batch import Batch
 from truefit.core.errors import ConfigError, DataError, warn
 from truefit.core.randomness import derive_seed
+from truefit.core.share import portion
 from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
 from truefit.data import samplers
@@ -30,10 +31,14 @@ _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context
 
 
 class Source:
-    """The training or validation data of a Task."""
+    """The training or validation data of a Task.
+
+    Attributes:
+        replica: this process's number among so many replicas, whose rows alone `batches` loads where it can.
+    """
 
     def __init__(self, task: Task, *, validation: bool = False) -> None:
-        self.validation = validation
+        self.validation, self.replica = validation, (0, 1)
         self.name = "val_data" if validation else "train_data"
         data = task.val_data if validation else task.train_data
         loader = data if isinstance(data, DataLoader) else None
@@ -114,12 +119,12 @@ class Source:
         if not self.indexed:
             yield from self._streamed(epoch, start)
         elif self.workers:
-            self._jobs.pending = self.jobs(epoch, start)
+            self._jobs.pending = map(self._own_part, self.jobs(epoch, start))
             if self._pool is None:
                 self._pool = self._through_workers(self._reader, sampler=self._jobs, persistent_workers=True)
             yield from self._pool
         else:
-            yield from map(self.load, self.jobs(epoch, start))
+            yield from map(self.load, map(self._own_part, self.jobs(epoch, start)))
 
     def restore(self, state: Any) -> None:
         """Puts a stateful iterable back in its place."""
@@ -200,6 +205,11 @@ class Source:
         """Ends the workers."""
         end_workers(getattr(self._pool, "_iterator", None))
         self._pool = self._latest = None
+
+    def _own_part(self, job: Job) -> Job:
+        if self.replica[1] == 1 or not self._reader.keeps_rows_apart:
+            return job
+        return job._replace(indices=list(job.indices), own=portion(len(job.indices), *self.replica))
 
     def _streamed(self, epoch: int, start: int) -> Iterator[Batch]:
         if self.validation and self.stateful:  # one that was cut short must not shorten the next

@@ -53,6 +53,8 @@ class Compiler:
 def modules_to_compile(task: Task, plan: Plan) -> list[nn.Module]:
     if not plan.compile:
         return []
+    if plan.processes > 1:
+        raise PlanError("compile=True cannot be combined with stages or replicas. Leave compile out.")
     if plan.recompute:  # the record of a block's state cannot be traced, so compiling happens inside it
         return list(find_blocks(task.model).values())
     # A step may call the model's parts and never its forward.

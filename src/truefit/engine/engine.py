@@ -12,6 +12,7 @@ from truefit.core.batch import Batch
 from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of
+from truefit.core.structure import find_blocks
 from truefit.core.task import Task, build_optimizer
 from truefit.engine.compiling import Compiler, modules_to_compile
 from truefit.engine.evaluation import Evaluator
@@ -21,10 +22,11 @@ from truefit.engine.recompute import InputChanged, Recomputer
 from truefit.engine.scaling import LossScale
 from truefit.engine.schedule import Schedule
 from truefit.engine.split.formula import has_no_target
-from truefit.engine.split.method import Method
+from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.splitter import Splitter
-
-_NOT_YET = ("layers_per_stage", "replicas", "shard")
+from truefit.parallel.crew import ALONE, Again, Crew
+from truefit.parallel.layout import stages_of_blocks
+from truefit.parallel.optimizers import fit_to_share
 
 
 class Engine:
@@ -41,12 +43,15 @@ class Engine:
         device: torch.device,
         total_steps: Callable[[], int] | None = None,
         optimizer: Optimizer | None = None,
+        crew: Crew = ALONE,
     ) -> None:
         """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
-        self.task, self.device = task, device
+        self.task, self.device, self.crew = task, device, crew
         self.optimizer = optimizer or build_optimizer(task)
+        if plan.is_spread and crew.size > 1:
+            fit_to_share(self.optimizer)
         self._schedule = Schedule(task, self.optimizer, total_steps)
-        self.gradients = Gradients(task.model, self.optimizer)
+        self.gradients = Gradients(task.model, self.optimizer, crew)
         self.scale = LossScale()
         self.steps = 0
         self._modules = modules_of(task)
@@ -62,18 +67,23 @@ class Engine:
         self._schedule.scheduler = scheduler
 
     @classmethod
-    def for_evaluation(cls, task: Task, plan: Plan, device: torch.device) -> Self:
+    def for_evaluation(cls, task: Task, plan: Plan, device: torch.device, crew: Crew = ALONE) -> Self:
         """One that makes no update, so the model needs nothing to train."""
-        return cls(task, plan, device, optimizer=torch.optim.SGD([{"params": []}]))
+        return cls(task, plan, device, optimizer=torch.optim.SGD([{"params": []}]), crew=crew)
 
     def use(self, plan: Plan) -> None:
         """Makes the next updates under another plan."""
-        refuse_unsupported(plan)
+        if plan.layers_per_stage is not None:
+            stages_of_blocks(list(find_blocks(self.task.model)), plan)
+        if plan.processes != self.crew.size:
+            raise PlanError(
+                f"{plan} needs {plan.processes} processes, and this runs in one. Leave out its stages and replicas."
+            )
         self._recomputer.choose(plan.recompute)
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan = plan
-        self._objective = Objective(self.task, self.device, plan.precision)
-        self._evaluator = Evaluator(self.task, plan, self.device)
+        self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
+        self._evaluator = Evaluator(self.task, plan, self.device, self.crew)
         self.splitter = Splitter(self._objective, plan)
         self._first_step = self.steps + 1
 
@@ -93,7 +103,7 @@ class Engine:
         self._first_step = self.steps + 1
         self._schedule.load_state_dict(state["scheduler"])
         saved = Plan.from_json(state["plan"])
-        if (saved.micro_batch, saved.exact) == (self.plan.micro_batch, self.plan.exact):
+        if all(getattr(saved, name) == getattr(self.plan, name) for name in ("micro_batch", "replicas", "exact")):
             self.splitter.load_state_dict(state["splitter"])
 
     def twin(self, plan: Plan) -> "Engine":
@@ -112,6 +122,8 @@ class Engine:
         step = self.steps + 1
         check = step & (step - 1) == 0 or step == self._first_step
         self.splitter.begin(check=check)
+        if check:
+            batch = self.crew.whole(batch, compare=True)
         start = Snapshot(self._modules, self.device)
         try:
             while True:
@@ -156,10 +168,10 @@ class Engine:
         while True:
             try:
                 with torch.enable_grad(), self._recomputer.applied(audit=False):
-                    self.splitter.check_if_due(batch, size, self.gradients)
+                    self.splitter.check_if_due(batch, batch.split(size), self.gradients)
                     if self.plan.check_rows == 1:  # what can be seen in single rows
                         pair = batch.take(slice(2))
-                        self.splitter.method.forward(pair, pair.split(1), lambda *_: None)
+                        self.splitter.method.forward(pair, pair.split(1), Observer())
                 return self.splitter.method
             except InputChanged:
                 self._recomputer.copy_inputs = True
@@ -177,20 +189,19 @@ class Engine:
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
         scale = self.scale.value if self.plan.precision == "fp16" else 1.0
-        size = self.plan.micro_batch
-        pieces = batch.split(size)
+        pieces = self.crew.deal(batch, self.plan.micro_batch)
         try:
             with torch.enable_grad(), self._compiler.applied(len(pieces) == 1), self._recomputer.applied(audit=check):
-                if size is None or len(pieces) == 1:
-                    loss = self._whole(batch, start, scale)
+                if len(pieces) == 1:
+                    loss = self._whole(pieces[0], start, scale)
                 else:
-                    self.splitter.check_if_due(batch, size, self.gradients, scale)
+                    self.splitter.check_if_due(batch, pieces, self.gradients, scale)
                     loss = self.splitter.method.backward(batch, pieces, self.gradients, scale)
         except InputChanged:
             self._recomputer.copy_inputs = True
             return False, None
         except Exception as error:
-            if len(pieces) == 1:
+            if len(pieces) == 1 and not isinstance(error, Again):
                 raise
             self.splitter.recover(error)
             return False, None
@@ -206,18 +217,23 @@ class Engine:
         return True, loss
 
     def _whole(self, batch: Batch, start: Snapshot, scale: float) -> float | None:
-        outcome = self._objective.run(batch)
-        if outcome.count is not None and outcome.count == 0:
-            return None
-        loss = outcome.loss()
-        value = loss.item()
-        if math.isnan(value):
-            del outcome, loss
+        def visit(piece: Batch) -> float | None:
+            outcome = self._objective.run(piece)
+            if outcome.count is not None and outcome.count == 0:
+                return None
+            loss = outcome.loss()
+            if not math.isnan(value := loss.item()):
+                if not loss.requires_grad:
+                    raise no_gradient_error()
+                (loss if scale == 1 else loss * scale).backward()
+            return value
+
+        value = self.crew.run(batch, visit, backward=self.gradients.add)
+        if value is not None and math.isnan(value):
             start.restore()
-            return None if has_no_target(self._objective.watch(batch, tolerant=True)[1]) else value
-        if not loss.requires_grad:
-            raise no_gradient_error()
-        (loss if scale == 1 else loss * scale).backward()
+            empty = self.crew.run(batch, lambda piece: has_no_target(self._objective.watch(piece, tolerant=True)[1]))
+            return None if empty else value
+        self.gradients.finish()
         return value
 
     def _not_finite(self, what: str) -> NonFiniteError:
@@ -225,12 +241,3 @@ class Engine:
             f"{what} at step {self.steps + 1}. The weights are those from before that step. Look for NaN in the "
             "batch or a division by zero in the loss; if the loss had been rising, lower the rate or set clip_norm."
         )
-
-
-def refuse_unsupported(plan: Plan) -> None:
-    for name in _NOT_YET:
-        if (value := getattr(plan, name)) != getattr(Plan(), name):
-            raise PlanError(
-                f"{name}={value!r} cannot be run: this release trains in one process. "
-                "Use micro_batch and recompute to save memory."
-            )

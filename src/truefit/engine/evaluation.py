@@ -17,18 +17,20 @@ from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula, Growth, Tally, has_no_target
+from truefit.engine.split.method import Observer
 from truefit.engine.split.splitter import Splitter
 from truefit.engine.split.terms import ByTerms
+from truefit.parallel.crew import Again, Crew
 
 
 class Evaluator:
-    def __init__(self, task: Task, plan: Plan, device: torch.device) -> None:
-        self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics))
+    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew) -> None:
+        self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), crew=crew)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
         self._size = plan.micro_batch
         self.splitter = Splitter(self._objective, plan)
-        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device)
+        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, crew)
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         """Leaves the modes and the model's generators as they were. `batches` is called anew if the method changes."""
@@ -41,37 +43,37 @@ class Evaluator:
                 task.loss.eval()
             while True:
                 randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
-                if self._logged is not None:
-                    return self._logged.run(batches)
                 totals = _Totals(self._whole)
                 try:
+                    if self._logged is not None:
+                        return self._logged.run(batches)
                     for batch in batches():
                         self._add(batch, totals)
+                    return totals.results()
                 except Exception as error:
-                    if not totals.splitting:
+                    if not totals.splitting and not isinstance(error, Again):
                         raise
                     self.splitter.recover(error)
-                else:
-                    return totals.results()
 
     def _add(self, batch: Batch, totals: "_Totals") -> None:
-        loss: float | None
-        if self._size is None or batch.rows <= self._size:
-            outcome, formula = self._whole.watch(batch, tolerant=True)
-            totals.observe(outcome, formula)
+        def whole(piece: Batch) -> tuple[Any, Formula, float | None]:
+            outcome, formula = self._whole.watch(piece, tolerant=True)
             loss = outcome.loss().item()
-            if not math.isfinite(loss) and has_no_target(formula):
-                loss = None
+            return totals.read(outcome), formula, None if not math.isfinite(loss) and has_no_target(formula) else loss
+
+        crew = self._objective.crew
+        if len(pieces := crew.deal(batch, self._size)) == 1:
+            reading, formula, loss = crew.run(pieces[0], whole)
+            totals.add(reading, formula)
         else:
-            pieces = batch.split(self._size)
             totals.splitting = True
-            self.splitter.check_if_due(batch, self._size, None)
-            loss = self.splitter.method.forward(batch, pieces, totals.observe)
+            self.splitter.check_if_due(batch, pieces, None)
+            loss = self.splitter.method.forward(batch, pieces, totals)
             totals.splitting = False
         totals.end_batch(batch, loss)
 
 
-class _Totals:
+class _Totals(Observer):
     """The loss is that of the whole set as one batch, if it has a formula; else the batches' mean, by their rows."""
 
     def __init__(self, objective: Objective) -> None:
@@ -83,8 +85,11 @@ class _Totals:
         self._sample: Batch | None = None
         self._weighted, self._rows, self._batches = 0.0, 0, 0
 
-    def observe(self, outcome: Outcome, formula: Formula | None) -> None:
-        self._metrics.add(outcome)
+    def read(self, outcome: Outcome) -> Any:
+        return self._metrics.read(outcome)
+
+    def add(self, reading: Any, formula: Formula | None) -> None:
+        self._metrics.add(reading)
         self._formula = formula
         if formula is None or formula.mixed:
             self._tally = None
@@ -98,7 +103,7 @@ class _Totals:
         self._batches += 1
         if self._sample is None and batch.rows > 1 and self._formula is not None and self._formula.givens():
             try:
-                self._sample = batch.take(range(min(batch.rows, 3)))
+                self._sample = self._objective.crew.whole(batch).take(range(min(batch.rows, 3)))
             except Unsplittable:
                 self._sample = None
         if loss is not None:

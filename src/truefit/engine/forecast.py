@@ -26,8 +26,8 @@ from truefit.memory.trace import Trace
 # Fitted to the workloads of the benchmarks. No budget depends on them where the heap can be capped.
 _HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_IN_PIECES, _MOST_HOLES = 0.24, 0.045, 0.21, 3
 _GPU_HOLES = 0.1
-_MARGIN_SHARE, _MARGIN = 0.02, 12_000_000
-_WORKER = 40_000_000  # a forked loader's own pages
+MARGIN_SHARE, MARGIN = 0.02, 12_000_000
+LOADER_WORKER = 40_000_000  # a forked loader's own pages
 _PAGE = 4096
 
 
@@ -119,7 +119,7 @@ class Forecast:
             bound=0,
         )
         slack = round(max(phase.holes for phase in phases))
-        bound = round(footprint.total * (1 + _MARGIN_SHARE)) + _MARGIN
+        bound = round(footprint.total * (1 + MARGIN_SHARE)) + MARGIN
         if not heap.is_adjustable(self._device):
             return replace(footprint, allocator=slack, bound=bound + 2 * slack)
         # A heap is made to hand its holes back when it nears the budget, which a lean one has hardly any of.
@@ -191,7 +191,7 @@ class Forecast:
 
     def _room(self) -> float:
         heap.release(self._device)
-        return (self.budget - _MARGIN) / (1 + _MARGIN_SHARE) - gauge.used(self._device)
+        return (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device)
 
     def _expected(self, demand: Demand, probed: str) -> float:
         """What one row of a new Demand may take, from those of smaller ones. Attention grows with the square."""
@@ -208,7 +208,9 @@ def workers_share(engine: Engine, sources: Sequence[Source], batch: int) -> int:
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
     trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
     return sum(
-        source.workers * (_WORKER + 2 * batch) + source.prefetched * batch + trained * (3 if source.validation else 1)
+        source.workers * (LOADER_WORKER + 2 * batch)
+        + source.prefetched * batch
+        + trained * (3 if source.validation else 1)
         for source in sources
         if source.workers
     )

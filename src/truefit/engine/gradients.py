@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truefit.core.errors import ConfigError
+from truefit.parallel.crew import ALONE, Crew
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -23,7 +24,8 @@ def no_gradient_error() -> ConfigError:
 class Gradients:
     """The model's parameters, and any others that the optimizer trains, such as a loss's temperature."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, crew: Crew = ALONE) -> None:
+        self._crew = crew
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._wide: dict[Tensor, Tensor] = {}
         known = set(self.parameters.values())
@@ -32,8 +34,10 @@ class Gradients:
                 if parameter not in known:
                     self.parameters[f"param_groups[{number}][{position}]"] = parameter
 
-    def named(self) -> dict[str, Tensor]:
-        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+    def named(self, *, once: bool = False) -> dict[str, Tensor]:
+        """With `once`, a gradient that several ranks have is given by one of them."""
+        own = {name: p for name, p in self.parameters.items() if not once or self._crew.counts(p)}
+        return {name: p.grad for name, p in own.items() if p.grad is not None}
 
     def clear(self) -> None:
         self._wide.clear()
@@ -53,13 +57,14 @@ class Gradients:
                 parameter.grad = None
 
     def finish(self, idle: Iterable[Tensor] = ()) -> None:
-        """Ends the adding. `idle` parameters served only rows with no target: their gradient is zero, not None."""
+        """Ends the adding, over all ranks. `idle` parameters served only rows with no target: theirs is zero."""
         while self._wide:
             parameter, wide = self._wide.popitem()
             parameter.grad = wide.to(parameter.dtype)
         for parameter in idle:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        self._crew.combine(self.parameters.values())
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
@@ -67,15 +72,17 @@ class Gradients:
                 gradient.mul_(factor)
 
     def first_not_finite(self) -> str | None:
-        gradients = {name: _values(gradient) for name, gradient in self.named().items()}
+        gradients, found = {name: _values(gradient) for name, gradient in self.named().items()}, None
         # One sum finds a NaN or an infinity anywhere, with one wait for the device. It can also just overflow.
-        if not gradients or math.isfinite(abs(torch.stack([g.sum() for g in gradients.values()]).sum().item())):
-            return None
-        return next((name for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
+        if gradients and not math.isfinite(abs(torch.stack([g.sum() for g in gradients.values()]).sum().item())):
+            found = next((name for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
+        return next(filter(None, self._crew.gather(found)), None)
 
     def clip(self, limit: float) -> None:
         trained = [p for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm([_values(gradient) for gradient in self.named().values()])
+        norm = nn.utils.get_total_norm([_values(gradient) for gradient in self.named(once=True).values()])
+        if self._crew.size > 1:
+            norm = torch.tensor(math.hypot(*self._crew.gather(norm.item())), dtype=torch.float64)
         nn.utils.clip_grads_with_norm_(trained, limit, norm)
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truefit.core import randomness, rounding, tree
+from truefit.core import randomness, rounding
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
 from truefit.core.errors import warn
@@ -16,10 +16,12 @@ from truefit.core.plan import Plan
 from truefit.core.recipe.logbook import Entry, Logbook
 from truefit.core.recipe.steps import Recipe
 from truefit.core.state import Buffers, weights_guarded
+from truefit.engine.metrics import computed
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.formula import Formula, Growth, Tally
 from truefit.engine.split.splitter import rows_to_check
 from truefit.engine.split.watch import Watch
+from truefit.parallel.crew import Crew
 
 
 class _Value(NamedTuple):
@@ -40,27 +42,30 @@ class LoggedValidation:
     """Batches are combined as Lightning does it: a mean by their rows, unless `reduce_fx` or `batch_size` is given.
 
     A split batch first has its own value put together from its pieces, by the formula that a split loss would use.
+    The first replica validates every row, since the module may collect them in its own attributes.
     """
 
-    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device) -> None:
-        self._recipe, self._plan, self._device = recipe, plan, device
+    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device, crew: Crew) -> None:
+        self._recipe, self._plan, self._device, self._crew = recipe, plan, device, crew
         self._habits: dict[str, _Habit] | None = None
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         """Call it with the model in eval mode, and with no gradients."""
-        recipe, objects = self._recipe, Logbook()
+        recipe, crew, objects = self._recipe, self._crew, Logbook()
         series: dict[str, list[_Value]] = {}
+
+        def hook(name: str) -> dict[str, float]:
+            _note_objects(book := recipe.call_hook(name), objects)
+            return {name: float(entry.value) for name, entry in book.entries.items()}
+
         with recipe.undone_on_failure():
-            opening = recipe.call_hook("on_validation_epoch_start")
+            opening = crew.lead(lambda: hook("on_validation_epoch_start"))
             for index, batch in enumerate(batches()):
-                for name, value in self._of_batch(batch, index, objects).items():
+                for name, value in self._of_batch(crew.whole(batch), index, objects).items():
                     series.setdefault(name, []).append(value)
-            closing = recipe.call_hook("on_validation_epoch_end")
+            closing = crew.lead(lambda: hook("on_validation_epoch_end"))
         results: dict[str, Any] = {"loss": math.nan} | {name: _reduced(values) for name, values in series.items()}
-        for book in (opening, closing):
-            results |= {name: float(entry.value) for name, entry in book.entries.items()}
-            _note_objects(book, objects)
-        results |= _computed(objects)
+        results |= opening | closing | crew.lead(lambda: _computed(objects))
         return results if "loss" in series else results | {"loss": results.get("val_loss", results["loss"])}
 
     def _of_batch(self, batch: Batch, index: int, objects: Logbook) -> dict[str, _Value]:
@@ -73,9 +78,15 @@ class LoggedValidation:
 
     def _pass(self, piece: Batch, index: int, objects: Logbook | None, *, watched: bool = True) -> dict[str, _Value]:
         """With no `objects` to note the logged ones in, the pass does not count, and leaves no trace."""
+        return self._crew.run(piece, lambda own: self._visit(own, index, objects, watched))
+
+    def _visit(self, piece: Batch, index: int, objects: Logbook | None, watched: bool) -> dict[str, _Value]:
         data = piece.on(self._device)
         watch = Watch(data, piece.rows, self._recipe.module, tolerant=True) if watched else None
-        with autocast(self._device, self._plan.precision), watch.active() if watch else nullcontext():
+        with autocast(self._device, self._plan.precision), ExitStack() as stack:
+            if watch is not None:
+                stack.enter_context(self._crew.watched_by(watch))
+                stack.enter_context(watch.active())
             book, keep = self._recipe.validate(data, index)
         if objects is not None:
             keep()
@@ -160,10 +171,9 @@ def _note_objects(book: Logbook, objects: Logbook) -> None:
 
 
 def _computed(book: Logbook) -> dict[str, Any]:
-    results = {name: metric.compute() for name, metric in book.objects.items()}
+    results = {name: computed(metric) for name, metric in book.objects.items()}
     for collection in book.collections:
-        results |= collection.compute()
-    results = tree.map_tensors(Tensor.tolist, results)
+        results |= computed(collection)
     for metric in (*book.objects.values(), *book.collections):
         metric.reset()
     return results

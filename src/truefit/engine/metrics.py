@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from truefit.core.task import Task, is_metric_object
 from truefit.engine.objective import Outcome
 from truefit.engine.split.formula import Reduction
 from truefit.engine.split.watch import Watch
+
+Reading = tuple[dict[str, tuple[float, float]], tuple[Any, Any] | None]
 
 
 class Metrics:
@@ -28,27 +31,32 @@ class Metrics:
             if isinstance(metric, torch.nn.Module):
                 metric.to(device)
 
-    def add(self, outcome: Outcome) -> None:
+    def read(self, outcome: Outcome) -> Reading:
+        """What a pass adds, which is small unless there are metric objects."""
         if not self._names:
-            return
+            return {}, None
         if outcome.output is None:
             raise ConfigError("metrics need the model's output, and step did not call model(...) exactly once.")
-        target = _target(outcome.data)
-        for metric in self._objects.values():
-            metric.update(outcome.output, target)
+        target, sums = _target(outcome.data), {}
         for name, function in self._functions.items():
             values = torch.as_tensor(function(outcome.output, target))
             if values.ndim:
-                total, count = values.cpu().double().sum().item(), float(values.numel())
+                sums[name] = values.cpu().double().sum().item(), float(values.numel())
             else:
-                total, count = self._undo_mean(name, outcome.output, target)
+                sums[name] = self._undo_mean(name, outcome.output, target)
+        return sums, (outcome.output, target) if self._objects else None
+
+    def add(self, reading: Reading) -> None:
+        for metric in self._objects.values():
+            metric.update(*reading[1] or ())
+        for name, (total, count) in reading[0].items():
             self._sums[name][0] += total
             self._sums[name][1] += count
 
     def results(self) -> dict[str, Any]:
         found: dict[str, Any] = {n: total / count if count else math.nan for n, (total, count) in self._sums.items()}
         for name, metric in self._objects.items():
-            found[name] = tree.map_tensors(Tensor.tolist, metric.compute())
+            found[name] = computed(metric)
             metric.reset()
         return {name: found[name] for name in self._names}
 
@@ -68,6 +76,16 @@ class Metrics:
             f"metrics[{name!r}] returned one number for a batch, which cannot be added up over batches. Return one "
             "value for each sample, like `output.argmax(1) == target`, or pass a torchmetrics-style object."
         )
+
+
+def computed(metric: Any) -> Any:
+    """It has seen every row, so torchmetrics must not add in what it has on the other ranks."""
+    with ExitStack() as stack:
+        for part in metric.modules() if isinstance(metric, torch.nn.Module) else (metric,):
+            if hasattr(part, "distributed_available_fn"):
+                stack.callback(setattr, part, "distributed_available_fn", part.distributed_available_fn)
+                part.distributed_available_fn = lambda: False
+        return tree.map_tensors(Tensor.tolist, metric.compute())
 
 
 def _target(data: Any) -> Any:

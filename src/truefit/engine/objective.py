@@ -17,6 +17,7 @@ from truefit.core.task import Task
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import Formula
 from truefit.engine.split.watch import Watch
+from truefit.parallel.crew import ALONE, Crew
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Objective:
     precision: str | None
     keep_output: bool = False
     strict: bool = True  # whether a `loss` is watched with nothing taken on trust
+    crew: Crew = ALONE
 
     def computing(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)
@@ -59,7 +61,7 @@ class Objective:
         """The same, and the formula of the loss. Unless `tolerant`, a model that is seen to mix rows is refused."""
         data = batch.on(self.device)
         watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
-        with self.computing(), watch.active():
+        with self.computing(), self.crew.watched_by(watch), watch.active():
             outcome = self._run(data, watch, tolerant)
         return outcome, watch.formula(outcome.total, outcome.count, outcome.registered, trust_total=trust_total)
 
@@ -67,7 +69,7 @@ class Objective:
         """The model's output for a task with a `loss`, the Watch that saw it made, and any terms registered."""
         inputs = Batch(self.pair(batch.data)[0]).on(self.device)
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
-        with self.computing(), watch.active():
+        with self.computing(), self.crew.watched_by(watch), watch.active():
             with auxiliary.loss_terms(self.task.model) as terms:
                 output = self._output(inputs, watch, tolerant)
             registered = auxiliary.added(terms)

@@ -94,7 +94,7 @@ class Ledger(TorchDispatchMode):
             self._born.append(position)
             self._freed.append(position + 1)
             self._sizes.append(scratch)
-        self._flops.append(_flops(name, args, outputs))
+        self._flops.append(flops_of(name, args, outputs))
         self._traffic.append(0 if getattr(op, "is_view", False) else _traffic(inputs, outputs))
         if self._live + scratch > self._limit:
             raise OverLimit
@@ -165,7 +165,7 @@ def _scratch(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return 0
 
 
-def _flops(name: str, args: Any, outputs: list[Tensor]) -> float:
+def flops_of(name: str, args: Any, outputs: list[Tensor]) -> float:
     if name in _PRODUCTS:
         return 2.0 * outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
     if name == "convolution":

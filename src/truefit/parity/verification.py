@@ -3,9 +3,11 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +30,12 @@ from truefit.engine.forecast import Forecast, is_surely_small
 from truefit.engine.quiet import Quiet
 from truefit.memory import gauge, heap
 from truefit.memory.shelf import Shelf
+from truefit.parallel.ensemble import Ensemble
+from truefit.parallel.launch import TIMEOUT, on_team
+from truefit.parallel.seat import is_in_group, team_of_group
 from truefit.parity import comparing
 from truefit.parity.guarding import guarded
+from truefit.parity.recording import Replay, record
 from truefit.parity.reference import Reference
 from truefit.parity.report import Comparison, Report
 
@@ -57,14 +63,14 @@ def verify(
             stack.enter_context(heap.capped(device, budget))
         try:
             duel = _Duel(task, report, device, max(source.length() or 0, steps + 1))
-            stack.callback(duel.put_weights_back, Shelf(duel.trained))
-            for batch in itertools.islice(endless_batches(source), steps + _MOST_SKIPPED):
-                if memory is not None or not is_surely_small(task.model, batch, budget):
-                    batch = duel.cut_to_fit(batch, budget)
-                with heap.set_to(device, "lean" if duel.forecast else plan.heap):
-                    duel.step(batch)
-                if duel.engine.steps == steps or not all(comparison.ok for comparison in report.comparisons):
-                    break
+            stack.callback(duel.put_weights_back, first := Shelf(duel.trained))
+            batches = (
+                duel.cut_to_fit(batch, budget) if memory or not is_surely_small(task.model, batch, budget) else batch
+                for batch in itertools.islice(endless_batches(source), steps + _MOST_SKIPPED)
+            )
+            if plan.processes > 1:
+                return duel.against_ranks(list(itertools.islice(batches, steps)), first)
+            duel.go(batches, steps)
         except (PlanError, NonFiniteError) as error:
             report.failure = str(error)
     return report
@@ -78,15 +84,48 @@ class _Duel:
 
     def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int) -> None:
         self._task, self._report, self._device = task, report, device
-        optimizers = [build_optimizer(task), build_optimizer(task)]
-        if optimizers[0] is optimizers[1]:  # the user's own, which must stay as it is
-            optimizers = [optimizer_copy(optimizer) for optimizer in optimizers]
-        self.engine = Engine(task, report.plan, device, optimizer=optimizers[0])
+        optimizers, self._total_steps = [_optimizer(task), _optimizer(task)], total_steps
+        self._plan = report.plan  # as far as it can be run here
+        if report.plan.processes > 1:
+            self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
+        self.engine = Engine(task, self._plan, device, optimizer=optimizers[0])
+        self._replay: Replay | None = None
         self.engine.scheduler, scheduler = (own_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
         self.trained = {name: p for name, p in self.engine.gradients.parameters.items() if p.requires_grad}
         self.forecast: Forecast | None = None
+
+    def go(self, batches: Iterable[Batch], steps: int) -> Report:
+        for batch in batches:
+            with heap.set_to(self._device, "lean" if self.forecast else self._plan.heap):
+                self.step(batch)
+            if self.engine.steps == steps or not all(comparison.ok for comparison in self._report.comparisons):
+                break
+        return self._report
+
+    def against_ranks(self, batches: list[Batch], first_weights: Shelf) -> Report:
+        """The ranks make all their updates first, and the Reference then follows from the weights that they had."""
+        task, total_steps, device = self._task, self._total_steps, self._device
+        plan = replace(self._report.plan, micro_batch=self.engine.plan.micro_batch)
+
+        def build(crew: Ensemble) -> Engine:
+            engine = Engine(task, plan, crew.team.device, optimizer=_optimizer(task), crew=crew)
+            engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+            return engine
+
+        with tempfile.TemporaryDirectory(prefix="truefit-") as name:
+            folder = Path(name)
+            with self._afterwards_as_now():
+                updates = on_team(
+                    task, plan.processes, device, lambda seat: record(task, plan, seat, batches, folder, build)
+                )
+            self.put_weights_back(first_weights)
+            self._replay = Replay(self.engine, updates)
+            if not is_in_group():
+                return self.go(batches, len(batches))
+            with team_of_group(device, TIMEOUT) as team:
+                return team.once(lambda: self.go(batches, len(batches)))
 
     def put_weights_back(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.trained.items():
@@ -97,7 +136,7 @@ class _Duel:
         if not forecast.covers(batch, validation=False):
             forecast.add(Demand(batch))
         forecast.take_stock(sum(batch.sizes))
-        plan = replace(self._report.plan, heap="lean")
+        plan = replace(self._plan, heap="lean")
         plain = Plan(precision=plan.precision, heap="lean")
         least = min(batch.rows, 2 if plan.micro_batch else 1)
         if any(demand.uncuttable for demand in forecast.demands):
@@ -114,7 +153,7 @@ class _Duel:
                 f"Give it more memory.{f' That takes:{chr(10)}{footprint}' if footprint else ''}"
             )
         if size != self.engine.plan.micro_batch:
-            self.engine.use(replace(self._report.plan, micro_batch=size))
+            self.engine.use(replace(self._plan, micro_batch=size))
         if rows == batch.rows:
             return batch
         pieces = f", in pieces of {size}" if split else ""
@@ -124,7 +163,7 @@ class _Duel:
     def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
-        quiet = Quiet(silence=batch.rows > (engine.plan.micro_batch or batch.rows))
+        quiet = Quiet(silence=self._replay is not None or batch.rows > (engine.plan.micro_batch or batch.rows))
         quiet.low = low
 
         def plain(epsilon: float = 0, factor: float = 1) -> float:
@@ -134,8 +173,8 @@ class _Duel:
                 return self._reference.backward(batch, factor)
 
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
-        with guarded(engine, batch, quiet, self._report):
-            loss = engine.compute(batch)
+        with nullcontext() if self._replay else guarded(engine, batch, quiet, self._report):
+            loss = (self._replay or engine).compute(batch)
         found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
         engine.gradients.clear()
         quiet.dtypes.clear()  # what is tested has no say in its tolerance
@@ -145,7 +184,7 @@ class _Duel:
             self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
         if loss is None and not math.isfinite(expected_loss):
             start.buffers.restore()
-            if quiet.silenced and not low:  # the step may draw its targets
+            if quiet.silenced and not low and not self._replay:  # the step may draw its targets
                 self.step(batch, low=True)
             else:
                 self._report.note("A batch with no target was skipped.")
@@ -171,7 +210,7 @@ class _Duel:
             self._report.note("Tolerances include how far rounding alone moves the gradients of a plain loop.")
         self._record("gradient", errors, allowed, noise)
         self._record("buffer", buffer_errors, allowed)
-        self._record("weight", self._update_both(expected), allowed)
+        self._record("weight", self._update_both(found if self._replay else expected), allowed)
 
     def _update_both(self, gradients: Shelf) -> dict[str, float]:
         """From one gradient, since Adam turns the rounding in a gradient that is zero into a full step."""
@@ -186,7 +225,7 @@ class _Duel:
         expected = Shelf(self.trained)
         self.put_weights_back(before)
         self._set_gradients(gradients)
-        self.engine.apply()
+        (self._replay or self.engine).apply()
         self.engine.gradients.clear()
         self._report.moved = self._report.moved or not all(identical(before[n], p) for n, p in self.trained.items())
         return {name: comparing.weight_error(before[name], expected[name], p) for name, p in self.trained.items()}
@@ -241,6 +280,12 @@ def _fewer(most: int, least: int) -> Iterator[int]:
     while most >= least:
         yield most
         most -= 1 + most // 32
+
+
+def _optimizer(task: Task) -> Optimizer:
+    """A copy, if the Task's function hands back the user's own, which must stay as it is."""
+    optimizer = build_optimizer(task)
+    return optimizer_copy(optimizer) if optimizer is build_optimizer(task) else optimizer
 
 
 def optimizer_copy(optimizer: Optimizer) -> Optimizer:

@@ -7,6 +7,7 @@ from typing import Any
 from truefit.core.arguments import format_bytes
 from truefit.core.plan import Plan, describe
 from truefit.memory.footprint import Footprint
+from truefit.parallel.allocation import Allocation
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Choice:
     budget: int | None = None
     footprint: Footprint | None = None
     considered: tuple[Option, ...] = ()
+    allocation: Allocation | None = None
 
     def headline(self) -> str:
         """The plan and why, in two lines."""
@@ -45,7 +47,9 @@ class Choice:
         return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}"
 
     def __str__(self) -> str:
-        lines = [self.headline(), "", "Memory at the peak:", str(self.footprint), "", "Plans considered:"]
+        where = ", on the fullest device" if self.allocation else ""
+        lines = [self.headline(), "", f"Memory at the peak{where}:", str(self.footprint), ""]
+        lines += [*([str(self.allocation), ""] if self.allocation else ()), "Plans considered:"]
         lines.append(f"  {'memory':>9}  {'an update':>10}")
         for option in self._worth_showing():
             memory = format_bytes(option.footprint.total) if option.footprint else "too much"
@@ -55,15 +59,18 @@ class Choice:
         return "\n".join([*lines, "Times with ~ are estimates.", "", repr(self.plan)])
 
     def _worth_showing(self) -> list[Option]:
-        """For each size of piece and number of recomputed blocks, the best of its heaps. The slowest are left out."""
+        """The best for each layout, or on one device for each size of piece and number of recomputed blocks."""
 
         def merit(option: Option) -> tuple[bool, bool, float]:
             return option.plan != self.plan, not option.fits, option.seconds
 
-        best: dict[tuple[int | None, str], Option] = {}
+        best: dict[Any, Option] = {}
         for option in self.considered:
-            key = (option.plan.micro_batch, repr(option.plan.recompute))
+            plan = option.plan
+            key = (plan.layers_per_stage, plan.shard) if self.allocation else (plan.micro_batch, repr(plan.recompute))
             best[key] = min(best.get(key, option), option, key=merit)
+        if self.allocation:
+            return list(best.values())
         chosen = min(best.values(), key=merit)
         return [option for option in best.values() if option.seconds <= 2 * chosen.seconds or option.plan == Plan()]
 
@@ -73,5 +80,6 @@ class Choice:
             "reason": self.reason,
             "budget": self.budget,
             "memory": self.footprint and self.footprint.to_dict(),
+            "allocation": self.allocation and self.allocation.to_list(),
             "considered": [option.to_dict() for option in self.considered],
         }

@@ -5,16 +5,23 @@ from contextlib import closing
 import torch
 from torch import nn
 
-from truefit.core.arguments import flag, optional_whole_number, parse_memory
-from truefit.core.devices import one_device, resolve_device
+from truefit.core import randomness
+from truefit.core.arguments import flag, optional_whole_number, parse_memory, whole_number
+from truefit.core.devices import resolve_device
+from truefit.core.errors import warn
 from truefit.core.plan import Plan
 from truefit.core.recipe.steps import attached
-from truefit.core.state import untouched
+from truefit.core.state import modes_kept, modules_of, untouched
 from truefit.core.task import Task, as_task
+from truefit.core.weight_files import Stored, locate
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.memory import gauge
+from truefit.parallel.holdings import Originals, buffers_on
+from truefit.parallel.launch import on_team, require_devices
+from truefit.parallel.seat import is_in_group
 from truefit.planner.choice import Choice
+from truefit.planner.spread import CANNOT_SPREAD, spread_plan
 from truefit.planner.steward import Steward
 
 _STEPS_OF_AN_ENDLESS_EPOCH = 1000
@@ -32,17 +39,20 @@ def find_plan(
 ) -> Plan:
     """The Plan that is fastest over `steps` updates (default: an epoch) and stays inside `memory`.
 
-    `memory` is bytes, or text such as "2GB"; the default is what is free. With `exact=False`, a model that mixes rows
-    is split anyway if nothing else fits. It leaves no trace, and raises BudgetError if no plan fits.
+    `memory` is bytes, or text such as "2GB", for each of the `devices`; the default is what is free. With
+    `exact=False`, a model that mixes rows is split anyway if nothing else fits. It leaves no trace, and
+    raises BudgetError if no plan fits.
     """
-    one_device(devices)
-    return explain_plan(task, memory, steps=steps, precision=precision, exact=exact, device=device).plan
+    return explain_plan(
+        task, memory, devices=devices, steps=steps, precision=precision, exact=exact, device=device
+    ).plan
 
 
 def explain_plan(
     task: Task | nn.Module,
     memory: float | str | None = None,
     *,
+    devices: int = 1,
     steps: int | None = None,
     precision: str | None = None,
     exact: bool = True,
@@ -52,6 +62,11 @@ def explain_plan(
     task, device, base = as_task(task), resolve_device(device), Plan(precision=precision)
     budget, steps = parse_memory(memory) or gauge.capacity(device), optional_whole_number("steps", steps)
     train = Source(task)
+    if whole_number("devices", devices) > 1:
+        spread = Plan(precision=precision, exact=exact)
+        if choice := _on_a_worker(task, devices, parse_memory(memory), spread, device):
+            return choice
+        warn(CANNOT_SPREAD)
     with untouched(task, device), attached(task):
         steward = Steward(Engine(task, base, device), budget, may_be_inexact=not flag("exact", exact))
         with closing(steward):
@@ -59,3 +74,24 @@ def explain_plan(
             if task.val_data is not None:
                 steward.watch(Source(task, validation=True))
             return steward.choose(None, steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)
+
+
+def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, device: torch.device) -> Choice | None:
+    """What a worker takes before it trains cannot be told from this process, which may hold much else."""
+
+    def choose(stored: dict[str, Stored]) -> Choice | None:
+        modules = modules_of(task)
+        originals = Originals(task.model, stored, device)
+        try:
+            with buffers_on(task, device), modes_kept(modules), randomness.aside(device):
+                if not task.model.training:
+                    task.model.train()
+                sources = [Source(task), *([] if task.val_data is None else [Source(task, validation=True)])]
+                return spread_plan(task, originals, sources, devices, memory, base, device)
+        finally:
+            originals.put_back()
+
+    if is_in_group():
+        return choose(locate(task.model, task.weights))
+    require_devices(device, devices)
+    return on_team(task, 1, device, lambda seat: choose(seat.stored))

@@ -29,7 +29,7 @@ class _Rates:
     half_speed_flops: float  # a product of this size runs at half the rate
 
 
-def _rates(device: torch.device) -> _Rates:
+def rates_of(device: torch.device) -> _Rates:
     if device.type == "cpu":
         threads = torch.get_num_threads()
         return _Rates(8e-6, 2.5e-5, 8e10 * threads, 1.8e10 * threads**0.5, 2.3e9, 1e6 * threads)
@@ -38,7 +38,7 @@ def _rates(device: torch.device) -> _Rates:
 
 def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pressure: float) -> float:
     """Seconds for so many passes like the trace. `pressure` is the share of its holes that the heap cannot keep."""
-    rates, split = _rates(device), pieces > 1
+    rates, split = rates_of(device), pieces > 1
     fresh = trace.size[trace.size >= heap.THRESHOLDS[plan.heap]].sum()
     fresh += _REFAULTED * pressure * (trace.size.sum() - fresh)
     arithmetic = trace.flops.sum() + rates.half_speed_flops * (trace.flops > 0).sum()

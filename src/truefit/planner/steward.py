@@ -62,7 +62,7 @@ class Steward:
         if plan is not None:
             self._own_plan, self._guarding = False, self.has_stated_budget
         grown = saved is not None and self._resident > saved["resident"] + _SAME_RUNTIME * self.budget
-        if saved is not None and saved["request"] == self._request() and not grown:
+        if saved is not None and self._answers(saved, Plan()) and not grown:
             self._trusted, self._resident = [Demand.of_shape(shape) for shape in saved["largest"]], saved["resident"]
             self._adopt(Plan.from_json(saved["plan"]))
             return Choice(self._engine.plan, "It is the one that this run was using.")
@@ -71,6 +71,14 @@ class Steward:
         if not self.has_stated_budget:  # `admit` sizes the first batch when it comes, so no data is read twice
             return Choice(self._base, "With no budget given, a plain loop is kept while it fits in what is free.")
         return self._find(steps)
+
+    def follow(self, choice: Choice, given: Plan | None, saved: dict[str, Any] | None = None) -> Choice:
+        """On several ranks, where nothing can be probed: adopts the plan that they have been laid out for."""
+        self._given, self._own_plan, self._guarding = given, False, False
+        if saved is not None and self._answers(saved, choice.plan):
+            choice = Choice(Plan.from_json(saved["plan"]), "It is the one that this run was using.")
+        self._adopt(choice.plan)
+        return choice
 
     def reconsider(self, choice: Choice) -> Choice:
         """The same choice, unless the process has grown since it was made and it no longer fits."""
@@ -114,13 +122,15 @@ class Steward:
         return True
 
     def can_recover_from(self, error: Exception) -> bool:
+        if not isinstance(error, Unsplittable) and not self._engine.crew.can_repeat_after(error):
+            return False
         ours = self._own_plan or self._before_split is not None
         return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
 
     def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
         """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
         plan = self._engine.plan
-        size = min(plan.micro_batch or rows, rows)
+        size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
         heap.release(self._engine.device, collect=True)
         if isinstance(error, Unsplittable):
             self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
@@ -170,6 +180,12 @@ class Steward:
                 choice = replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
         self._adopt(choice.plan)
         return choice
+
+    def _answers(self, saved: dict[str, Any], layout: Plan) -> bool:
+        """Whether the saved plan was made for this request, and for the ranks as they are laid out."""
+        plans = (Plan.from_json(saved["plan"]), layout)
+        layouts = {(plan.layers_per_stage, plan.replicas, plan.shard) if plan.processes > 1 else None for plan in plans}
+        return saved["request"] == self._request() and len(layouts) == 1
 
     def _request(self) -> list[Any]:
         """What a plan is an answer to."""

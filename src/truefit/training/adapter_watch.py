@@ -8,6 +8,8 @@ from truefit.training.run import Callback, Run
 class AdapterWatch(Callback):
     """Code that reads a layer's weight by a route that `add` could not see would train without its adapter."""
 
+    every_rank = True
+
     def on_update(self, run: Run) -> None:
         if run.steps == 1 and (paths := without_gradient(run.model)):
             warn(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.checkpoint.loading import find_checkpoint
+from truefit.core.absent import is_absent
 from truefit.core.arguments import whole_number
 from truefit.core.errors import CheckpointError, ConfigError
 from truefit.training.goal import Goal, require_validation
@@ -53,6 +54,8 @@ class WeightAverage(Callback):
     Validation scores the average, and at the end the model holds it. Buffers are not averaged.
     """
 
+    every_rank = True
+
     def __init__(self, decay: float = 0.999) -> None:
         if not isinstance(decay, int | float) or not 0 <= decay < 1:
             raise ConfigError(f"decay must be at least 0 and below 1, not {decay!r}.")
@@ -73,7 +76,7 @@ class WeightAverage(Callback):
         saved = self._average if run.steps else {}
         self._average = {}
         for name, weight in run.model.named_parameters():
-            if weight.requires_grad:
+            if weight.requires_grad and not is_absent(weight):
                 # In 16 bits, a step of a thousandth would be rounded away.
                 wide = torch.promote_types(weight.dtype, torch.float32)
                 self._average[name] = saved.pop(name, weight.detach()).to(weight.device, wide, copy=True)

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -16,10 +17,12 @@ class Interrupted(BaseException):
 class Interrupts:
     """Once `hold` is called, a first signal only sets `pending`. It takes effect on exit; a second does at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Callable[[int | None], int | None] | None = None) -> None:
+        """On several ranks, `pool` turns each one's signal into that of any."""
         self.pending: int | None = None
+        self.delivered = False
         self._previous: dict[int, Any] = {}
-        self._pid = os.getpid()
+        self._pid, self._pool, self._saves = os.getpid(), pool, True
 
     def __enter__(self) -> Self:
         return self
@@ -29,15 +32,23 @@ class Interrupts:
         if self.pending is not None and kind in (None, Interrupted):
             self._deliver(self.pending, None)
 
-    def hold(self) -> None:
+    def hold(self, *, saves: bool = True) -> None:
+        self._saves = saves
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._previous[number] = signal.signal(number, self._note)
 
     def check(self) -> None:
-        if self.pending is not None:
+        pending = self.pending if self._pool is None else self._pool(self.pending)
+        if pending is not None:
+            self.pending = pending
             raise Interrupted
+
+    def explain_failed_loading(self) -> None:
+        """A signal ends the loader's workers too. Of several ranks, one cannot stop by itself."""
+        if self._pool is None:
+            self.check()
 
     def _note(self, number: int, frame: Any) -> None:
         if os.getpid() != self._pid:  # a loader's worker, which has inherited this handler
@@ -49,15 +60,17 @@ class Interrupts:
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: None)
         with suppress(OSError):  # Ctrl-C also ends the reader of a pipe, such as tee
-            os.write(2, f"\n{signal.Signals(number).name}: saving, then stopping. Another stops at once.\n".encode())
+            what = "saving, then stopping" if self._saves else "stopping after this update"
+            os.write(2, f"\n{signal.Signals(number).name}: {what}. Another stops at once.\n".encode())
 
     def _let_go(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _deliver(self, number: int, frame: Any) -> None:
+        self.delivered = True
         try:
-            if callable(handler := self._previous[number]):
+            if callable(handler := self._previous.get(number)):
                 handler(number, frame)
         except BaseException as ending:
             raise ending from None

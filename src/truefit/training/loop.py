@@ -1,6 +1,6 @@
 """The training loop: fetch, update, report, validate, save."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -46,6 +46,7 @@ class Loop:
     meter: PeakMeter
     interrupts: Interrupts
     saver: Saver | None
+    call_hooks: Callable[[Run, Sequence[Callback], str], None]
     _place: _Place = field(default_factory=_Place)
     _random: RandomState | None = None
     _saved: Any = None  # the steps and place of the last save
@@ -63,7 +64,7 @@ class Loop:
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"])
-        restore_callbacks(self.callbacks, state["callbacks"])
+        restore_callbacks(self.callbacks, state["callbacks"], has_all=self.engine.crew.rank == 0)
         for name, module in run.model.named_modules():
             if name in state["modes"]:
                 module.training = state["modes"][name]
@@ -113,8 +114,9 @@ class Loop:
             state = self.state_dict() if self.saver else None
             self._validate()
         except Interrupted:
-            self._save()
-            self.display.say(f"Saved step {self.run.steps}. Run again to resume.", always=True)
+            if self.saver:
+                self._save()
+                self.display.say(f"Saved step {self.run.steps}. Run again to resume.", always=True)
             raise
         self._save(state)
         self._call("on_end")
@@ -147,7 +149,7 @@ class Loop:
         try:
             return next(batches, None)
         except RuntimeError:
-            self.interrupts.check()  # the signal has ended the loader's workers too
+            self.interrupts.explain_failed_loading()
             raise
 
     def _update(self, batch: Batch) -> None:
@@ -190,7 +192,7 @@ class Loop:
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
             limit = self.limits.val_batches
-            run.metrics = supervised.evaluate(self.engine, self.steward, self.val, limit, self.interrupts.check)
+            run.metrics = supervised.evaluate(self.engine, self.steward, self.val, limit, self.interrupts)
             self._place.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")
@@ -211,9 +213,7 @@ class Loop:
 
     def _call(self, hook: str) -> None:
         self.run.plan, self.run.peak_memory = self.engine.plan, self.meter.peak
-        for callback in self.callbacks:
-            if (method := getattr(callback, hook, None)) is not None:
-                method(self.run)
+        self.call_hooks(self.run, self.callbacks, hook)
 
 
 _OF_THE_RUN = ("epoch", "losses", "metrics")

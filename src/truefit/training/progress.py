@@ -20,8 +20,8 @@ _RATE_WINDOW = 50
 
 
 class Display:
-    def __init__(self, shown: bool, budget: int | None) -> None:
-        self._shown, self._budget = shown, budget
+    def __init__(self, shown: bool, budget: int | None, rank: int = 0) -> None:
+        self._shown, self._budget, self._speaks = shown and rank == 0, budget, rank == 0
         self._bar: Progress | None = None
         self._total: int | None = None
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)  # the time, and the samples until then
@@ -45,7 +45,7 @@ class Display:
             self._bar = None
 
     def say(self, text: str, *, always: bool = False) -> None:
-        if self._shown or always:
+        if self._shown or (always and self._speaks):
             with suppress(OSError):  # a closed pipe is no reason to lose a run
                 print(text, file=sys.stderr, flush=True)
 

@@ -23,7 +23,7 @@ class Run:
         lr: the rate of the last update, in the optimizer's first group.
         metrics: those of the last validation: "loss" and the Task's own.
         plan: the one in use, which may have been tightened since the start.
-        peak_memory: the most bytes in use since this start, counted as a budget is.
+        peak_memory: the most bytes in use since this start, counted as a budget is, on the fullest device.
         expected_memory: the peak that the planner predicted, if it was asked.
     """
 
@@ -54,7 +54,13 @@ class Run:
 
 
 class Callback:
-    """Define the methods that you need. What `state_dict` returns is saved with each checkpoint."""
+    """Define the methods that you need. What `state_dict` returns is saved with each checkpoint.
+
+    Attributes:
+        every_rank: on several processes, whether each runs it on the weights that it holds, or rank 0 alone.
+    """
+
+    every_rank = False
 
     def on_start(self, run: Run) -> None:
         """Before the first update of this start. On a resume, `load_state_dict` has been called."""

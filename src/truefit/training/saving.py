@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truefit.checkpoint.encoding import Encoder
-from truefit.checkpoint.store import Contents, Store
+from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
 from truefit.core.task import Task
 from truefit.data.source import Source
@@ -37,14 +37,14 @@ class Saver:
 
     def resume(self) -> dict[str, Any] | None:
         """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none."""
-        if (checkpoint := self._store.latest()) is None:
+        if (checkpoint := self._latest()) is None:
             return None
         if (then := checkpoint.entry("saver").get("goal")) not in (None, self._goal.text):
             raise CheckpointError(
                 f"The checkpoints up to {checkpoint.path} are ranked by best={then!r}, and cannot be compared with "
                 f"ones ranked by {self._goal.text!r}. Undo the change to resume, or use another run_dir."
             )
-        state = checkpoint.restore(self._contents({}))
+        state = self._restore(checkpoint, self._contents({}))
         self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
         self._saved_step = checkpoint.step
         return state | {"path": checkpoint.path}
@@ -69,8 +69,17 @@ class Saver:
         own: dict[str, Any] = {"best_scores": self._best_scores, "scored": self._scored}
         if self._scored:
             own["goal"] = self._goal.text
-        self._store.save(steps, self._contents(state | {"saver": own}), score=score if score != float("inf") else None)
+        self._write(steps, self._contents(state | {"saver": own}), score if score != float("inf") else None)
         self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
+
+    def _latest(self) -> Checkpoint | None:
+        return self._store.latest()
+
+    def _restore(self, checkpoint: Checkpoint, contents: Contents) -> dict[str, Any]:
+        return checkpoint.restore(contents)
+
+    def _write(self, steps: int, contents: Contents, score: float | None) -> None:
+        self._store.save(steps, contents, score=score)
 
     def _contents(self, state: dict[str, Any]) -> Contents:
         engine = self._engine
@@ -111,12 +120,12 @@ def require_savable(callbacks: Sequence[Callback]) -> None:
         Encoder().encode(state, ("state", "callbacks", key))
 
 
-def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
+def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any], *, has_all: bool) -> None:
     keyed = _keyed(callbacks)
     for key, state in states.items():
         if hasattr(keyed.get(key), "load_state_dict"):
             keyed[key].load_state_dict(state)
-        elif not isinstance(state, dict) or state:
+        elif has_all and (not isinstance(state, dict) or state):
             warn(f"The checkpoint holds the state of a callback {key}, which this Trainer lacks. It goes on without.")
 
 

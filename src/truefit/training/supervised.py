@@ -1,7 +1,7 @@
 """The Engine's updates and validations, repeated under a tighter plan when memory runs short."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from truefit.core.batch import Batch
@@ -10,6 +10,7 @@ from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_out_of_memory
 from truefit.planner.steward import Steward
+from truefit.training.interrupts import Interrupts
 
 
 class _PlanChanged(BaseException):
@@ -42,22 +43,21 @@ def apply(engine: Engine) -> None:
 
 
 def evaluate(
-    engine: Engine, steward: Steward, source: Source, limit: int | None, pause: Callable[[], None] = lambda: None
+    engine: Engine, steward: Steward, source: Source, limit: int | None, interrupts: Interrupts | None = None
 ) -> dict[str, Any]:
-    """`pause` is called between batches and when one cannot be loaded, and may raise."""
-    rows = 0
+    rows, signals = 0, interrupts or Interrupts()
 
     def batches() -> Iterator[Batch]:
         nonlocal rows
         try:
             for batch in itertools.islice(source.batches(0), limit):
-                pause()
+                signals.check()
                 if steward.admit(batch, validation=True):
                     raise _PlanChanged
                 rows = batch.rows
                 yield batch
         except RuntimeError:
-            pause()
+            signals.explain_failed_loading()
             raise
         if not rows:
             raise source.no_batch_error(0)

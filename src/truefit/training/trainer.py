@@ -1,8 +1,8 @@
 """The Trainer: its settings, and the order in which a run is set up."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from truefit.adapters.inventory import base_can_be_rebuilt, has_adapters
 from truefit.checkpoint.store import Store
 from truefit.core import randomness
-from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, whole_number
-from truefit.core.devices import one_device, resolve_device
-from truefit.core.errors import ConfigError, warn
+from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, positive_number, whole_number
+from truefit.core.devices import resolve_device
+from truefit.core.errors import ConfigError, PlanError, warn
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.course import Course, Position
 from truefit.core.recipe.steps import attached, following
@@ -26,16 +26,20 @@ from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.objective import Objective
 from truefit.memory.gauge import PeakMeter
+from truefit.parallel.crew import Crew
+from truefit.parallel.launch import TIMEOUT, on_team
+from truefit.parallel.seat import Seat
 from truefit.planner.steward import Steward
 from truefit.training import supervised
 from truefit.training.adapter_watch import AdapterWatch
 from truefit.training.callbacks import EarlyStopping
 from truefit.training.goal import Goal, require_validation
 from truefit.training.inputs import Inputs, course_of, run_length
-from truefit.training.interrupts import Interrupts
+from truefit.training.launching import fit_on_team
 from truefit.training.limits import Limits, batch_limit, check_batch_limit
 from truefit.training.logs import MetricsLog
 from truefit.training.loop import Loop
+from truefit.training.post import CannotSpread, Post, RankPost
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
 from truefit.training.saving import Saver, identity_of
@@ -51,6 +55,7 @@ class Trainer:
     Args:
         memory: bytes, or text such as "2GB". The default is what is free.
         device: "auto" takes the accelerator if there is one.
+        devices: how many a plan that is found may use, each with a process of its own. `memory` holds for each.
         run_dir: the folder for checkpoints and metrics.jsonl. A run that finds a checkpoint there resumes from it.
         checkpoint_every: updates between checkpoints. The default is about ten minutes.
         keep_last: how many of the latest checkpoints are kept.
@@ -61,6 +66,7 @@ class Trainer:
         limit_val_batches: the same for validation. 0 turns it off.
         auto_scale_batch_size: whether `tune` finds a batch size: False, True, "power" or "binsearch".
         progress: whether the plan and the progress are shown on stderr.
+        worker_timeout: the seconds that one process waits for another, before that is taken to have hung.
     """
 
     def __init__(
@@ -82,12 +88,14 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         auto_scale_batch_size: bool | str = False,
         progress: bool = True,
+        worker_timeout: float = TIMEOUT,
     ) -> None:
         self.max_epochs = optional_whole_number("max_epochs", max_epochs, least=0)
         self.max_steps = optional_whole_number("max_steps", max_steps, least=0)
         self.memory = parse_memory(memory)
         self.device = resolve_device(device)
-        one_device(devices)
+        self.devices = whole_number("devices", devices)
+        self.worker_timeout = positive_number("worker_timeout", worker_timeout)
         self.run_dir = None if run_dir is None else folder_path("run_dir", run_dir)
         self.checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
         if checkpoint_every is not None and run_dir is None:
@@ -157,31 +165,76 @@ class Trainer:
     def fit(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> Run:
         """Trains the model of a Task, or of what `Task.of` takes, in place. With no plan, it finds one."""
         task = self._inputs.take(task, datamodule)
-        train, val = Source(task), self._validation_source(task)
-        limits, course = self._limits(task, train, val), self._course(task)
         if self.validate_every is not None:
             require_validation(task, "validate_every")
-        if val is None and task.val_data is not None and any(isinstance(c, EarlyStopping) for c in self.callbacks):
+        if self.limit_val_batches == 0 and task.val_data is not None and self._stops_early():
             warn("EarlyStopping will never stop this run: limit_val_batches=0 turns validation off.")
+        if (processes := self._processes(plan)) > 1:
+            worker = self._for_workers()
+            try:
+                self._run = fit_on_team(
+                    task,
+                    processes,
+                    self.device,
+                    self.worker_timeout,
+                    self.callbacks,
+                    lambda seat: worker._fit(task, worker._post(seat, plan)),
+                    saves=self.run_dir is not None,
+                )
+                return self._run
+            except CannotSpread as cause:
+                warn(str(cause))
+        return self._fit(task, Post(self.device, plan))
+
+    def evaluate(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> dict[str, Any]:
+        """The loss and the metrics on the Task's validation data."""
+        task = self._inputs.take(task, datamodule)
+        if self._validation_source(task) is None:
+            raise ConfigError("There is nothing to evaluate: the Task has no val_data, or limit_val_batches is 0.")
+        trained = self._run is not None and self._run.model is task.model
+        position = Position(self.current_epoch, 0, self.global_step) if trained else None
+        if (processes := self._processes(plan)) > 1:
+            worker = self._for_workers()
+            try:
+                return on_team(
+                    task,
+                    processes,
+                    self.device,
+                    lambda seat: worker._evaluate(task, worker._post(seat, plan), position),
+                    timeout=self.worker_timeout,
+                )
+            except CannotSpread as cause:
+                warn(str(cause))
+        return self._evaluate(task, Post(self.device, plan), position)
+
+    def _fit(self, task: Task, post: Post) -> Run:
+        train, val = Source(task), self._validation_source(task)
+        limits, course = self._limits(task, train, val), self._course(task)
         with ExitStack() as stack:
-            interrupts = stack.enter_context(Interrupts())
+            interrupts = stack.enter_context(post.interrupts())
             stack.enter_context(following(task, course))
-            meter = self._enter_device(stack, task, train)
             if not task.model.training:
                 task.model.train()
-            engine, saver = self._engine_and_saver(stack, task, train, limits)
-            steward = self._steward(stack, engine, plan, {train: limits.train_batches, val: limits.val_batches})
+            meter, crew, plan = _enter_device(stack, task, post, [train] if val is None else [train, val])
+            optimizer = build_optimizer(task)
+            identity = identity_of(task, train, optimizer) if self.run_dir else {}
+            engine = Engine(task, plan, post.device, lambda: limits.total_steps(train), optimizer, crew)
+            stack.callback(engine.gradients.clear)
+            saver = self._saver(stack, post, engine, identity)
+            steward = self._steward(stack, engine, {train: limits.train_batches, val: limits.val_batches})
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
-            display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory))))
-            callbacks = [*self._own_callbacks(task), *self.callbacks]
-            loop = Loop(run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver)
+            display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), crew.rank)))
+            callbacks = post.own([*self._own_callbacks(task), *self.callbacks])
+            loop = Loop(
+                run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver, post.call
+            )
             course.position = loop.position
 
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
             to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - (saved["engine"]["steps"] if saved else 0)
             with attached(task):
-                choice = steward.choose(plan, to_go, saved and saved["steward"])
+                choice = post.adopt(steward, to_go, saved and saved["steward"])
             if saved:
                 loop.load_state_dict(saved)
                 display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
@@ -194,46 +247,51 @@ class Trainer:
             if saver:
                 interrupts.hold()
             loop.go()
-        run.peak_memory = meter.peak
+        run.peak_memory = max(run.peak_memory, meter.peak)
         display.finished(run)
         return run
 
-    def evaluate(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> dict[str, Any]:
-        """The loss and the metrics on the Task's validation data."""
-        task = self._inputs.take(task, datamodule)
-        if (val := self._validation_source(task)) is None:
-            raise ConfigError("There is nothing to evaluate: the Task has no val_data, or limit_val_batches is 0.")
+    def _evaluate(self, task: Task, post: Post, position: Position | None) -> dict[str, Any]:
+        val, course = Source(task, validation=True), self._course(task)
         limit = batch_limit(self.limit_val_batches, val)
-        course = self._course(task)
-        if self._run and self._run.model is task.model:
-            course.position = partial(Position, self.current_epoch, 0, self.global_step)
+        if position is not None:
+            course.position = lambda: position
         with following(task, course), ExitStack() as stack:
-            self._enter_device(stack, task, val)
+            _, crew, plan = _enter_device(stack, task, post, [val])
             stack.enter_context(gradients_aside(task.model.parameters()))
-            engine = Engine.for_evaluation(task, Plan(), self.device)
-            steward = self._steward(stack, engine, plan, {val: limit})
-            steward.choose(plan, 0)
+            engine = Engine.for_evaluation(task, plan, post.device, crew)
+            steward = self._steward(stack, engine, {val: limit})
+            post.adopt(steward, 0)
             return supervised.evaluate(engine, steward, val, limit)
 
-    def _engine_and_saver(
-        self, stack: ExitStack, task: Task, train: Source, limits: Limits
-    ) -> tuple[Engine, Saver | None]:
-        optimizer = build_optimizer(task)
-        identity = identity_of(task, train, optimizer) if self.run_dir else {}
-        engine = Engine(task, Plan(), self.device, lambda: limits.total_steps(train), optimizer)
-        stack.callback(engine.gradients.clear)
-        if self.run_dir is None:
-            return engine, None
-        keep_frozen = not base_can_be_rebuilt(task.model)
-        store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
-        stack.enter_context(store.locked())
-        return engine, Saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
+    def _processes(self, plan: Plan | None) -> int:
+        if plan is None:
+            return self.devices
+        if as_plan(plan).processes > self.devices > 1:
+            raise PlanError(f"{plan} needs {plan.processes} devices, and the Trainer has devices={self.devices}.")
+        return plan.processes
 
-    def _steward(
-        self, stack: ExitStack, engine: Engine, plan: Plan | None, limits: dict[Source | None, int | None]
-    ) -> Steward:
-        if plan is not None:
-            engine.use(as_plan(plan))
+    def _for_workers(self) -> "Trainer":
+        """With nothing of earlier runs, which would be sent along."""
+        trainer = copy.copy(self)
+        trainer._run, trainer._inputs = None, Inputs()
+        return trainer
+
+    def _post(self, seat: Seat, plan: Plan | None) -> Post:
+        return RankPost(seat.team.device, plan, seat, parse_memory(self.memory), self.run_dir)
+
+    def _stops_early(self) -> bool:
+        return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
+
+    def _saver(self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any]) -> Saver | None:
+        if self.run_dir is None:
+            return None
+        keep_frozen = not base_can_be_rebuilt(engine.task.model)
+        store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
+        post.lock(stack, store)
+        return post.saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
+
+    def _steward(self, stack: ExitStack, engine: Engine, limits: dict[Source | None, int | None]) -> Steward:
         steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
         for source, limit in limits.items():
             if source is not None:
@@ -257,17 +315,19 @@ class Trainer:
         val_batches = None if val is None else batch_limit(self.limit_val_batches, val)
         return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every)
 
-    def _enter_device(self, stack: ExitStack, task: Task, source: Source) -> PeakMeter:
-        """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
-        meter = stack.enter_context(PeakMeter(self.device))
-        stack.enter_context(randomness.aside(self.device))
-        stack.enter_context(placed(task, self.device))
-        randomness.seed_all(task.seed, self.device)
-        if lazy_parameter(task.model):
-            with modes_kept(modules_of(task)), torch.no_grad():
-                task.model.eval()
-                Objective(task, self.device, None).run(Demand(source.first()).stand_in(2))
-        return meter
+
+def _enter_device(stack: ExitStack, task: Task, post: Post, sources: list[Source]) -> tuple[PeakMeter, Crew, Plan]:
+    """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
+    meter = stack.enter_context(PeakMeter(post.device))
+    stack.enter_context(randomness.aside(post.device))
+    crew, plan = post.join(stack, task, sources)
+    stack.enter_context(placed(task, post.device))
+    randomness.seed_all(task.seed, post.device)
+    if lazy_parameter(task.model):
+        with modes_kept(modules_of(task)), torch.no_grad():
+            task.model.eval()
+            Objective(task, post.device, None).run(Demand(sources[0].first()).stand_in(2))
+    return meter, crew, plan
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from truefit.core import rounding
 from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import WorkerError
 from truefit.core.randomness import RandomState
 from truefit.core.state import Attributes, Snapshot, modules_of, weights_guarded
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.quiet import Quiet
-from truefit.engine.split.leftovers import Leftover, Leftovers, leftovers
-from truefit.engine.split.method import Method
+from truefit.engine.split.leftovers import Leftovers, leftovers
+from truefit.engine.split.method import Method, Observer
+from truefit.parallel.crew import Crew
 
 _SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
 _BOOST = 2.0**10  # so that a hook which clips large gradients, and would clip each piece's, does so here
@@ -29,7 +31,7 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
     False says that the sample showed nothing, having no target. With no `gradients` it compares the losses alone.
     It leaves no trace.
     """
-    objective = method.objective
+    objective, crew = method.objective, method.objective.crew
     start = Snapshot(modules_of(objective.task), objective.device, attributes=True)
     attributes, quiet = Attributes(modules_of(objective.task)), Quiet()
     left_by_whole: Leftovers = {}
@@ -52,39 +54,45 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
         method.study(sample)
     if method.tolerant:
         return True
-    if torch.float16 not in quiet.dtypes:
+    if not any(crew.gather(torch.float16 in quiet.dtypes)):
         scale *= _BOOST
     studied, method = method, method.for_check()
 
     def whole(jitter: float = 0, factor: float = 1) -> Sketches:
-        with (
-            trial(None if jitter else left_by_whole),
-            rounding.jittered(objective.task.model, jitter) if jitter else nullcontext(),
-        ):
-            loss = method.objective.run(sample).loss()
+        def visit(batch: Batch) -> float:
+            loss = method.objective.run(batch).loss()
             if gradients is not None and loss.isfinite():
                 if not loss.requires_grad:
                     raise no_gradient_error()
                 (loss * (scale * factor)).backward()
+            return loss.item()
+
+        with (
+            trial(None if jitter else left_by_whole),
+            rounding.jittered(objective.task.model, jitter) if jitter else nullcontext(),
+        ):
+            loss = crew.run(sample, visit, backward=None if gradients is None else gradients.add)
+            if gradients is not None:
+                gradients.finish()
                 gradients.multiply(1 / factor)
-            return _sketches(loss.item(), gradients)
+            return _sketches(loss, gradients, crew)
 
     quiet.dtypes.clear()
     expected = whole()
-    if quiet.silenced and not _shows_something(expected):
+    if any(crew.gather(quiet.silenced)) and not _shows_something(expected):
         quiet.low = True
         with trial():
             studied.study(sample)
         expected = whole()
-    epsilon = rounding.coarsest_epsilon(quiet.dtypes, objective.device)
+    epsilon = max(crew.gather(rounding.coarsest_epsilon(quiet.dtypes, objective.device)))
     if not _finite(expected):
         return False
     with trial(left_by_pieces):
         pieces = [sample.take(slice(cut)), sample.take(slice(cut, None))]
         if gradients is None:
-            found = _sketches(method.forward(sample, pieces, lambda *_: None), None)
+            found = _sketches(method.forward(sample, pieces, Observer()), None, crew)
         else:
-            found = _sketches(method.backward(sample, pieces, gradients, scale), gradients)
+            found = _sketches(method.backward(sample, pieces, gradients, scale), gradients, crew)
         host_draws = RandomState.capture().host_draws_since(start.random)
 
     if objective.precision == "fp16" and not _finite(found):  # an overflow, which lowers the scale
@@ -99,23 +107,31 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
     if errors:
         raise _refusal(errors, sample.rows, host_draws)
 
-    def is_read(*suspects: Leftover) -> bool:
+    # Only the first replica has run the whole, and each of its stages knows of its own leftovers.
+    suspects = [left for key, left in left_by_pieces.items() if left.differs(left_by_whole.get(key), allowed)]
+    suspects = suspects if crew.replica == 0 else []
+    named = [pair for own in crew.gather([(left.name, left.is_weight) for left in suspects]) for pair in own]
+
+    def is_read(*names: str) -> bool:
         try:
             with trial():
                 for suspect in suspects:
-                    suspect.spoil()
-                loss = method.objective.run(sample).loss().item()
+                    if suspect.name in names:
+                        suspect.spoil()
+                loss = crew.run(sample, lambda batch: method.objective.run(batch).loss().item())
+        except WorkerError:
+            raise
         except Exception:  # no real run has such values
             return False
-        return _errors({_LOSS: expected[_LOSS]}, _sketches(loss, None))[_LOSS] > allowed
+        return _errors({_LOSS: expected[_LOSS]}, _sketches(loss, None, crew))[_LOSS] > allowed
 
-    suspects = [left for key, left in left_by_pieces.items() if left.differs(left_by_whole.get(key), allowed)]
-    culprit = next((suspect for suspect in suspects if suspect.is_weight), None)
-    if culprit is None and suspects and is_read(*suspects):
-        culprit = next(filter(is_read, suspects), suspects[0])
+    names = [name for name, _ in named]
+    culprit = next((name for name, is_weight in named if is_weight), None)
+    if culprit is None and names and is_read(*names):
+        culprit = next(filter(is_read, names), names[0])
     if culprit is not None:
         raise Unsplittable(
-            f"{culprit.name} is changed by each piece, and later passes depend on it",
+            f"{culprit} is changed by each piece, and later passes depend on it",
             "Keep a counter in a buffer, and make other changes in a callback's on_update.",
         )
     return _shows_something(expected)
@@ -129,17 +145,17 @@ def _shows_something(sketches: Sketches) -> bool:
     return _finite(sketches) and any(s.any() for name, s in sketches.items() if name != _LOSS or len(sketches) == 1)
 
 
-def _sketches(loss: float | None, gradients: Gradients | None) -> Sketches:
+def _sketches(loss: float | None, gradients: Gradients | None, crew: Crew) -> Sketches:
     """Each gradient folded into a few thousand sums, so that the check holds no second copy of them."""
     sketches = {_LOSS: torch.tensor([math.nan if loss is None else loss], dtype=torch.float64)}
-    for name, gradient in (gradients.named() if gradients else {}).items():
+    for name, gradient in (gradients.named(once=True) if gradients else {}).items():
         flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()
         flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
         rest = len(flat) % _SKETCH_WIDTH
         folded = flat[rest:].view(-1, _SKETCH_WIDTH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float32))
         folded[:rest] += flat[:rest]
         sketches[name] = folded[: len(flat)].cpu().clone()
-    return sketches
+    return {name: sketch for own in crew.gather(sketches) for name, sketch in own.items()}
 
 
 def _errors(expected: Sketches, found: Sketches) -> dict[str, float]:

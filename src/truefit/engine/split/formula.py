@@ -5,8 +5,10 @@ derivative of f there is the weight that each piece's sum needs in the backward 
 matching known losses, makes `total / count.clamp(min=1)` and `a / n + 0.1 * b / m` as exact as a plain mean.
 """
 
+import copy
 import enum
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -115,9 +117,18 @@ class Formula:
         self.mixed = next((node.mixed for node in self.inputs if isinstance(node, Reduction) and node.mixed), None)
         self.signature = (
             tuple(map(_outline, self.inputs)),
-            tuple((step.function, repr(step.template), step.operands) for step in self.program),
+            tuple((_name(step.function), _text(step.template), step.operands) for step in self.program),
             tuple(self.branches),
         )
+
+    def detached(self) -> "Formula":
+        """A copy that holds no autograd graph."""
+        formula = copy.copy(self)
+        formula.inputs = [copy.copy(node) for node in self.inputs]
+        for node in formula.inputs:
+            if isinstance(node.value, Tensor):
+                node.value = node.value.detach().clone().requires_grad_(node.value.requires_grad)
+        return formula
 
     def givens(self) -> dict[int, Given]:
         return {index: node for index, node in enumerate(self.inputs) if isinstance(node, Given)}
@@ -308,6 +319,18 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, Tensor) and (value.numel() != 1 or value.requires_grad or value.is_complex()):
         return None
     return float(value)
+
+
+def _name(function: Any) -> tuple[str, str]:
+    """The same in every process. A property such as `.T` is known by what its `__get__` belongs to."""
+    return getattr(function, "__qualname__", str(function)), getattr(
+        getattr(function, "__self__", None), "__name__", ""
+    )
+
+
+def _text(template: Any) -> str:
+    """Without the number of the device, which differs between ranks."""
+    return re.sub(r"index=\d+", "", repr(template))
 
 
 def _outline(node: Reduction | Given) -> Any:

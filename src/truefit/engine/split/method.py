@@ -1,18 +1,26 @@
 """What the ways of running a batch in pieces have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.state import Buffers, modules_of
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula
+from truefit.parallel.crew import StageDone
 
-# Shown each forward pass of a validation, with its formula if it has one.
-Observer = Callable[[Outcome, Formula | None], None]
+
+class Observer:
+    """Shown each forward pass of a validation."""
+
+    def read(self, outcome: Outcome) -> Any:
+        """On the rank that has computed the loss."""
+
+    def add(self, reading: Any, formula: Formula | None) -> None:
+        """On every rank, with what `read` has returned and the pass's formula, if it has one."""
 
 
 class Method(ABC):
@@ -55,16 +63,24 @@ class Turns:
         try:
             if self._after is not None:
                 self._before.restore()
-            yield
-            if self._after is None:
-                self._after = Buffers(self._modules) if self._before.first_change() else self._before
-            elif change := self._after.first_change():
-                path = next((name for name, module in self._model.named_modules() if module is change[0]), "")
-                raise Unsplittable(
-                    f"the buffer {f'{path}.{change[1]}'.lstrip('.')!r} is updated from the rows that pass through",
-                    "Put that module in eval mode to freeze it.",
-                )
+            try:
+                yield
+            except StageDone:
+                self._compare()
+                raise
+            self._compare()
         except Unsplittable as refusal:
             refusal.row = self._row
             raise
-        self._row += piece.rows
+        finally:
+            self._row += piece.rows
+
+    def _compare(self) -> None:
+        if self._after is None:
+            self._after = Buffers(self._modules) if self._before.first_change() else self._before
+        elif change := self._after.first_change():
+            path = next((name for name, module in self._model.named_modules() if module is change[0]), "")
+            raise Unsplittable(
+                f"the buffer {f'{path}.{change[1]}'.lstrip('.')!r} is updated from the rows that pass through",
+                "Put that module in eval mode to freeze it.",
+            )

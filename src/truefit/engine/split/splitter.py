@@ -13,11 +13,13 @@ from truefit.engine.split.method import Method
 from truefit.engine.split.terms import ByRows, ByTerms
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.engine.split.whole_counts import ByWholeCounts
+from truefit.parallel.crew import Again
 
 _MOST_ROWS = 5
 _FEWEST_FOR_UNEQUAL_PIECES = 3
 _MOST_SAMPLES = 8
 _WAYS_OUT = "Leave micro_batch out and use recompute=True, or accept another update with exact=False."
+_WAYS_OUT_OF_REPLICAS = "Use stages with no micro_batch and no replicas, or accept another update with exact=False."
 _ON_A_PIECE = (
     "truefit ran this code on a piece of the batch, which may have a single row. If it works on the whole batch, "
     "look for squeeze() without a dim, and for sizes that are written out."
@@ -39,6 +41,7 @@ class Splitter:
         self._start = 0
         self._refusal: Unsplittable | None = None
         self._check_rows = plan.check_rows
+        self._ways_out = _WAYS_OUT if plan.replicas == 1 or plan.micro_batch else _WAYS_OUT_OF_REPLICAS
         self.checks = self._refusals = 0
 
     @property
@@ -60,12 +63,13 @@ class Splitter:
         self._due |= check
         self._restudied, self._start = None, 0
 
-    def check_if_due(self, batch: Batch, size: int, gradients: Gradients | None, scale: float = 1.0) -> None:
+    def check_if_due(self, batch: Batch, pieces: list[Batch], gradients: Gradients | None, scale: float = 1.0) -> None:
         # A piece of one row is a case of its own, since squeeze() drops its first dimension.
-        single = size == 1 or batch.rows % size == 1
+        size, single = pieces[0].rows, any(piece.rows == 1 for piece in pieces)
         self._due |= single and not self._single_checked
         if not self._due:
             return
+        batch = self.method.objective.crew.whole(batch)
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
@@ -91,6 +95,8 @@ class Splitter:
 
     def recover(self, error: Exception) -> None:
         """Prepares another attempt at what failed, or raises if there is none to make."""
+        if isinstance(error, Again):
+            return
         if not isinstance(error, Unsplittable):
             # A loss may be written for one size of batch, and two passes give it that size.
             # And a step may use a count as a size, which that of the whole batch is not.
@@ -111,7 +117,7 @@ class Splitter:
         if len(self._methods) == 1:
             cause, remedy = self._refusal.cause, self._refusal.remedy
             if not self._inexact:
-                raise Unsplittable(cause, f"{remedy} {_WAYS_OUT}".strip()) from None
+                raise Unsplittable(cause, f"{remedy} {self._ways_out}".strip()) from None
             warn(f"exact=False: the batch is split although {cause}. The update is not that of the whole batch.")
         self._move_on()
 

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from truefit.core import randomness
 from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import WorkerError
 from truefit.core.state import Snapshot, modules_of
 from truefit.engine.failures import is_out_of_memory
 from truefit.engine.gradients import Gradients, no_gradient_error, parameters_under
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.counts import Counts
-from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Growth, Reduction, Solution, Tally, as_number
+from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Given, Growth, Reduction, Solution, Tally, as_number
 from truefit.engine.split.method import Method, Observer, Turns
+from truefit.parallel.crew import Again
 
 Weights = dict[int, Tensor]
 
@@ -41,8 +43,7 @@ class ByTerms(Method):
             return
         tally, sizes = Tally(), []
         for batch in (sample, sample.take(slice(sample.rows - 1))):
-            with randomness.aside(self.objective.device):
-                formula = self._watch(batch, counts := self._counts())[1]
+            formula, counts = self._look_at(batch)
             tally.add(formula)
             sizes.append([node.size for node in formula.inputs if isinstance(node, Reduction)])
             if batch is sample and not self.tolerant and not tally.solve(None, test_linearity=True).linear:
@@ -50,7 +51,6 @@ class ByTerms(Method):
             numbers = {index: as_number(given.value) for index, given in formula.givens().items()}
             counted = formula.unit_divisors() if counts.measured else set()
             branches = bool(formula.branches)
-            del formula
         # The second batch is the first less one row. Only a sum over something that has lost its rows stays as large.
         if not self.tolerant and any(map(_ignores_rows, *sizes)):
             raise Unsplittable("the loss sums something that has been reduced over the rows already", _USE_LOSS)
@@ -66,16 +66,16 @@ class ByTerms(Method):
 
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
         start = Snapshot(modules_of(self.objective.task), self.objective.device)
-        weights = None
+        sweep, weights = self._sweep if self.objective.crew.size == 1 else self._sweep_together, None
         if self.count_first:
-            weights = self._solve(pieces).weights
+            weights = self._solve(pieces, Observer()).weights
             start.restore()
-        solution, done = self._sweep(pieces, gradients, scale, weights)
+        solution, done = sweep(pieces, gradients, scale, weights)
         if not done:
             self.count_first = True
             start.restore()
             gradients.clear()
-            solution, done = self._sweep(pieces, gradients, scale, solution.weights)
+            solution, done = sweep(pieces, gradients, scale, solution.weights)
         if not done:
             raise Unsplittable("the same rows gave other denominators when they were run again", _USE_GLOBAL_GENERATORS)
         return solution.loss
@@ -95,10 +95,9 @@ class ByTerms(Method):
     ) -> set[int]:
         """The Givens that change when the counts are falsified. On a few rows, `max(n, 1)` looks like a constant."""
         try:
-            with randomness.aside(self.objective.device):
-                skewed = self._watch(batch, self._counts(skewed=True))[1]
+            skewed = self._look_at(batch, skewed=True)[0]
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, Again | WorkerError):
                 raise
             return set()  # the code uses a count as a size, and noticed
         if skewed.signature != signature:
@@ -121,17 +120,37 @@ class ByTerms(Method):
             raise Unsplittable(formula.mixed, _USE_LOSS if self.objective.task.step else "")
         return outcome, formula
 
-    def _solve(self, pieces: list[Batch], observe: Observer | None = None) -> Solution:
+    def _look_at(self, batch: Batch, *, skewed: bool = False) -> tuple[Formula, Counts]:
+        def visit(piece: Batch) -> tuple[Formula, Counts]:
+            return self._watch(piece, counts := self._counts(skewed=skewed))[1].detached(), counts
+
+        with randomness.aside(self.objective.device):
+            return self.objective.crew.run(batch, visit)
+
+    def _add(self, tally: Tally, formula: Formula) -> dict[int, set[Growth]]:
+        row = tally.rows
+        try:
+            tally.add(formula)
+            tally.require(growth := self.growth_of(formula))
+        except Unsplittable as refusal:
+            refusal.row = row
+            raise
+        return growth
+
+    def _solve(self, pieces: list[Batch], observe: Observer) -> Solution:
         tally, turns = Tally(), Turns(self.objective, tolerant=self.tolerant)
-        for piece in pieces:
+        growth: dict[int, set[Growth]] = {}
+
+        def visit(piece: Batch) -> tuple[Any, Formula]:
             with turns.of(piece):
                 outcome, formula = self._watch(piece)
-                tally.add(formula)
-                growth = self.growth_of(formula)
-                tally.require(growth)
-            if observe is not None:
-                observe(outcome, formula)
-            del outcome, formula
+            return observe.read(outcome), formula.detached()
+
+        def collect(result: tuple[Any, Formula]) -> None:
+            growth.update(self._add(tally, result[1]))
+            observe.add(*result)
+
+        self.objective.crew.sweep(pieces, visit, collect, tolerant=self.tolerant)
         with self.objective.computing():
             return tally.solve(growth)
 
@@ -147,9 +166,7 @@ class ByTerms(Method):
             last = piece is pieces[-1]
             with turns.of(piece):
                 formula = self._watch(piece)[1]
-                tally.add(formula)
-                growth = self.growth_of(formula)
-                tally.require(growth)
+            growth = self._add(tally, formula)
             terms = {i: n for i, n in enumerate(formula.inputs) if isinstance(n, Reduction) and n.value.requires_grad}
             for index in [index for index, term in terms.items() if term.count == 0]:
                 idle |= parameters_under(terms.pop(index).value)
@@ -172,13 +189,61 @@ class ByTerms(Method):
                 for index, term in terms.items():
                     used.setdefault(index, _usable((weights or {}).get(index), term, bool(weights), rows))
                 seeds, sources = used, dict(terms)
-            nodes = [(node, seeds[index]) for index, node in sources.items() if index in seeds]
-            gradients.add(
-                [node.value for node, _ in nodes],
-                [(seed * (scale * (getattr(node, "count", None) or 1))).to(node.value) for node, seed in nodes],
-            )
-            del formula, terms, sources, nodes
+            _go_back(gradients, [(node, seeds[index]) for index, node in sources.items() if index in seeds], scale)
+            del formula, terms, sources
         gradients.finish(idle)
+        return solution, True
+
+    def _sweep_together(
+        self, pieces: list[Batch], gradients: Gradients, scale: float, weights: Weights | None
+    ) -> tuple[Solution, bool]:
+        """The same on several ranks. No piece is the last, so all take one estimate, from each replica's first."""
+        crew, rows = self.objective.crew, sum(piece.rows for piece in pieces)
+        turns = Turns(self.objective, tolerant=self.tolerant)
+        idle: set[Tensor] = set()
+
+        def solve(formulas: list[Formula]) -> Solution:
+            tally = Tally()
+            growths = [self._add(tally, formula) for formula in formulas]
+            with self.objective.computing():
+                return tally.solve(growths[-1], rows)
+
+        def visit(piece: Batch) -> tuple[Formula, Weights]:
+            nonlocal weights
+            with turns.of(piece):
+                formula = self._watch(piece)[1]
+            if weights is None:
+                weights = solve(crew.pool(formula.detached())).weights
+            seeds, pairs = {}, []
+            for index, node in enumerate(formula.inputs):
+                if not getattr(node.value, "requires_grad", False) or (
+                    isinstance(node, Given) and piece is not pieces[-1]
+                ):
+                    continue
+                if getattr(node, "count", None) != 0:
+                    seeds[index] = _usable(weights.get(index), node, bool(weights), rows).cpu().double()
+                    pairs.append((node, seeds[index]))
+                elif crew.joins_statistics:  # the rows of other replicas have gone through its BatchNorm
+                    pairs.append((node, torch.zeros_like(node.value)))
+                else:
+                    idle.update(unused := parameters_under(node.value))
+                    crew.note_idle(unused)
+            _go_back(gradients, pairs, scale)
+            return formula.detached(), seeds
+
+        results: list[tuple[Formula, Weights]] = []
+        crew.sweep(pieces, visit, results.append, backward=gradients.add, tolerant=self.tolerant)
+        solution = solve([formula for formula, _ in results])
+        if solution.loss is None or not math.isfinite(solution.loss):
+            return solution, True
+        if not solution.weights:
+            raise no_gradient_error()
+        used = {index: seed for _, seeds in results for index, seed in seeds.items()}
+        true = {index: weight.cpu().double() for index, weight in solution.weights.items()}
+        if (factor := _common_factor(used, true, results[-1][0])) is None:
+            return solution, False
+        gradients.finish(idle.intersection(gradients.parameters.values()))
+        gradients.multiply(factor)
         return solution, True
 
 
@@ -191,20 +256,28 @@ class ByRows(Method):
         """There is nothing to learn."""
 
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
-        rows, total = batch.rows, 0.0
-        for piece in pieces:
+        def visit(piece: Batch) -> float:
             loss = self.objective.run(piece).loss()
-            gradients.add([loss], [torch.full_like(loss, scale * piece.rows / rows)])
-            total += loss.item() * piece.rows / rows
+            gradients.add([loss], [torch.full_like(loss, scale * piece.rows / batch.rows)])
+            return loss.item() * piece.rows
+
+        totals: list[float] = []
+        self.objective.crew.sweep(pieces, visit, totals.append, backward=gradients.add, tolerant=True)
         gradients.finish()
-        return total
+        return sum(totals) / batch.rows
 
     def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
-        total = 0.0
-        for piece in pieces:
-            observe(outcome := self.objective.run(piece), None)
-            total += outcome.loss().item() * piece.rows
-        return total / batch.rows
+        def visit(piece: Batch) -> tuple[Any, float]:
+            outcome = self.objective.run(piece)
+            return observe.read(outcome), outcome.loss().item() * piece.rows
+
+        def collect(result: tuple[Any, float]) -> None:
+            observe.add(result[0], None)
+            totals.append(result[1])
+
+        totals: list[float] = []
+        self.objective.crew.sweep(pieces, visit, collect, tolerant=True)
+        return sum(totals) / batch.rows
 
 
 _USE_LOSS = "If the model keeps rows apart, pass the loss as loss=...: any loss(output, target) can be split."
@@ -216,7 +289,14 @@ def _ignores_rows(size: int | None, size_with_a_row_less: int | None) -> bool:
     return size is not None and size == size_with_a_row_less
 
 
-def _usable(estimate: Tensor | None, term: Reduction, solved: bool, rows: int) -> Tensor:
+def _go_back(gradients: Gradients, weighted: list[tuple[Reduction | Given, Tensor]], scale: float) -> None:
+    gradients.add(
+        [node.value for node, _ in weighted],
+        [(weight * (scale * (getattr(node, "count", None) or 1))).to(node.value) for node, weight in weighted],
+    )
+
+
+def _usable(estimate: Tensor | None, term: Reduction | Given, solved: bool, rows: int) -> Tensor:
     """A finite weight to go on with. Any will do, since it is corrected or found wrong at the end."""
     if estimate is None:
         return torch.full(term.value.shape, 0.0 if solved else 1 / rows, dtype=torch.float64)

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from truefit.engine.split.formula import Formula, has_no_target
 from truefit.engine.split.method import Method, Observer, Turns
 from truefit.engine.split.registered import RegisteredTerms
 from truefit.engine.split.watch import Watch
+
+T = TypeVar("T")
 
 
 class TwoPasses(Method):
@@ -41,10 +44,9 @@ class TwoPasses(Method):
         shapes = []
         self._terms.begin()
         for batch in (sample, sample.take(slice(sample.rows - 1))):
-            output, watch, terms = self._run(batch)
-            shapes.append([tensor.shape for tensor in tree.tensors(output)])
+            own, terms = self.objective.crew.run(batch, self._look_at)
+            shapes.append(own)
             self._terms.add(terms)
-            del output, watch, terms
         self._terms.learn_growth()
         if len(shapes[0]) != len(shapes[1]):
             raise Unsplittable("the model returns more tensors for more rows", "Return them stacked in one tensor.")
@@ -58,68 +60,104 @@ class TwoPasses(Method):
         return method
 
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
-        device, modules = self.objective.device, modules_of(self.objective.task)
+        crew, device, modules = self.objective.crew, self.objective.device, modules_of(self.objective.task)
         start = Snapshot(modules, device)
-        outcome, joined, loss = self._first_pass(batch, pieces)[:3]
+
+        def go_back(outcome: Outcome, joined: list[_Joined], _: Formula) -> list[_Joined]:
+            if outcome.total.isfinite():
+                if not outcome.total.requires_grad:
+                    raise no_gradient_error()
+                gradients.add([outcome.total], [torch.full_like(outcome.total, scale)])
+            for whole in joined:
+                whole.gradient = whole.tensor.grad
+            return joined
+
+        loss, joined = self._first_pass(batch, pieces, go_back)
         if loss is None or not math.isfinite(loss):
             return loss
-        if not outcome.total.requires_grad:
-            raise no_gradient_error()
-        gradients.add([outcome.total], [torch.full_like(outcome.total, scale)])
-        del outcome
         end, buffers = RandomState.capture(device), Buffers(modules)
 
         start.restore()
         turns = Turns(self.objective, tolerant=self.tolerant)
-        for number, piece in enumerate(pieces):
+        numbers = {id(piece): number for number, piece in enumerate(pieces)}
+
+        def visit(piece: Batch) -> None:
             with turns.of(piece):
-                result, watch, terms = self._run(piece)
-            outputs = tree.tensors(result)
+                result, _, terms = self._run(piece)
+            outputs, number = tree.tensors(result), numbers[id(piece)]
             pairs = [(output, whole.seed(number, output)) for output, whole in zip(outputs, joined, strict=True)]
             pairs = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
             pairs += self._terms.seeds(terms, scale, last=piece is pieces[-1])
             gradients.add([output for output, _ in pairs], [seed for _, seed in pairs if seed is not None])
-            del result, watch, terms, outputs, pairs
+
+        crew.sweep(pieces, visit, backward=gradients.add, tolerant=self.tolerant)
         gradients.finish()
         end.restore()
         buffers.restore()
         return loss
 
     def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
-        outcome, _, loss, formula = self._first_pass(batch, pieces)
-        observe(outcome, formula)
+        loss, seen = self._first_pass(batch, pieces, lambda outcome, _, formula: (observe.read(outcome), formula))
+        observe.add(*seen)
         return loss
 
     def _run(self, piece: Batch) -> tuple[Any, Watch, Formula | None]:
         return self.objective.watch_model(piece, tolerant=self.tolerant)
 
-    def _first_pass(self, batch: Batch, pieces: list[Batch]) -> "tuple[Outcome, list[_Joined], float | None, Formula]":
+    def _look_at(self, batch: Batch) -> tuple[list[torch.Size], Formula | None]:
+        output, _, terms = self._run(batch)
+        return [tensor.shape for tensor in tree.tensors(output)], terms and terms.detached()
+
+    def _first_pass(
+        self, batch: Batch, pieces: list[Batch], use: "Callable[[Outcome, list[_Joined], Formula], T]"
+    ) -> tuple[float | None, T]:
+        """The loss, and what `use` makes of it where it is computed."""
         objective = self.objective
-        turns, parts = Turns(objective, tolerant=self.tolerant), []
+        turns, watches, outputs = Turns(objective, tolerant=self.tolerant), list[Watch](), list[Any]()
         self._terms.begin()
-        for piece in pieces:
-            output = watch = None
+
+        def visit(piece: Batch) -> tuple[Any, Formula | None]:
+            watches.clear()
             with turns.of(piece):
                 output, watch, terms = self._run(piece)
-                self._terms.add(terms)
-                del terms
                 if not self.tolerant and any(map(watch.is_reduced, tree.tensors(output))):
                     raise Unsplittable("the model returns a sum or mean over the rows", "Compute it in the loss.")
+            watches.append(watch)
             output = tree.map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), output)
-            parts.append(tree.tensors(output))
-        assert watch is not None
+            return output, terms and terms.detached()
+
+        def collect(result: tuple[Any, Formula | None]) -> None:
+            outputs.append(result[0])
+            self._terms.add(result[1])
+
+        def on_the_whole() -> tuple[float | None, T]:
+            outcome, joined, formula = self._loss_of(outputs, target, batch.rows, watches[0])
+            loss = outcome.total.item()
+            return None if math.isnan(loss) and has_no_target(formula) else loss, use(outcome, joined, formula)
+
+        objective.crew.sweep(pieces, visit, collect, tolerant=self.tolerant)
+        target = objective.pair(objective.crew.whole(batch).data)[1]
+        loss, result = objective.crew.lead(on_the_whole)
+        with objective.computing():
+            return None if loss is None else loss + self._terms.solve(), result
+
+    def _loss_of(
+        self, outputs: list[Any], target: Any, rows: int, watch: Watch
+    ) -> "tuple[Outcome, list[_Joined], Formula]":
+        """It empties `outputs`. `watch` has seen the last of them made."""
+        objective, parts = self.objective, [tree.tensors(output) for output in outputs]
         if len({len(part) for part in parts}) > 1:
             raise Unsplittable("the model returns more tensors for more rows", "Return them stacked in one tensor.")
         columns = list(zip(*parts, strict=True))
         layouts = self._layouts or [_assumed_layout(column) for column in columns]
         joined = [_Joined(column, *layout, self.tolerant) for column, layout in zip(columns, layouts, strict=True)]
-        del parts, columns
+        del parts, columns, outputs[:-1]
 
         # A loss may change its arguments in place, which a leaf of the graph does not allow.
         wholes = iter(joined)
-        output = tree.map_tensors(lambda _: next(wholes).tensor.clone(), output)
-        target = Batch(objective.pair(batch.data)[1]).on(objective.device)
-        whole = Watch((output, target), batch.rows, objective.task.model, tolerant=True)
+        output = tree.map_tensors(lambda _: next(wholes).tensor.clone(), outputs.pop())
+        target = Batch(target).on(objective.device)
+        whole = Watch((output, target), rows, objective.task.model, tolerant=True)
         with objective.computing(), watch.active(), whole:
             total = objective.loss_of(output, target)
         if not self.tolerant and watch.depends_on_batch(total):
@@ -127,12 +165,7 @@ class TwoPasses(Method):
                 "the loss reads a tensor that the model stored during its forward pass",
                 "Return that tensor from the model, so that the loss gets it for every row.",
             )
-        outcome, loss = Outcome(total, None, output, (None, target)), total.item()
-        formula = whole.formula(total)
-        if math.isnan(loss) and has_no_target(formula):
-            return outcome, joined, None, formula
-        with objective.computing():
-            return outcome, joined, loss + self._terms.solve(), formula
+        return Outcome(total, None, output, (None, target)), joined, whole.formula(total)
 
 
 class _Joined:
@@ -140,6 +173,7 @@ class _Joined:
 
     def __init__(self, parts: tuple[Tensor, ...], ndim: int, dim: int | None, tolerant: bool) -> None:
         self._dim, self._last = dim, len(parts) - 1
+        self.gradient: Tensor | None = None
         if dim is None:
             if not tolerant and not all(identical(part, parts[0]) for part in parts):
                 raise Unsplittable("an output of the model has no rows, and changes from piece to piece")
@@ -155,12 +189,12 @@ class _Joined:
 
     def seed(self, number: int, output: Tensor) -> Tensor | None:
         """The gradient that a piece goes backwards from, once its output is seen to be as in the first pass."""
-        if self.tensor.grad is None:
+        if self.gradient is None:
             return None
         if self._dim is None:
-            return self.tensor.grad if number == self._last else None
+            return self.gradient if number == self._last else None
         first, seed = (
-            tensor.split(self._lengths, self._dim)[number] for tensor in (self.tensor.detach(), self.tensor.grad)
+            tensor.split(self._lengths, self._dim)[number] for tensor in (self.tensor.detach(), self.gradient)
         )
         allowed = rounding.tolerance(rounding.coarsest_epsilon([output.dtype], output.device))
         again = output.detach().reshape(first.shape) if output.numel() == first.numel() else None

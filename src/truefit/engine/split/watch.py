@@ -81,6 +81,14 @@ class Watch(TorchFunctionMode):
             if isinstance(mark := self._read(tensor), Rows):
                 self._mark(tensor, replace(mark, mixed=None))
 
+    def describe(self, tensor: Tensor) -> Rows | Node | None:
+        mark = self._read(tensor)
+        return mark.node if isinstance(mark, _Scalar) else mark
+
+    def adopt(self, tensor: Tensor, description: Rows | Node) -> None:
+        """For a tensor that was made out of sight, such as on another stage."""
+        self._mark(tensor, description if isinstance(description, Rows) else _Scalar(description, tensor))
+
     def is_reduced(self, tensor: Tensor) -> bool:
         return isinstance(self._read(tensor), _Scalar)
 

@@ -1,13 +1,14 @@
 """A `step` whose counts go through Python, or back into the rows, is exact if each piece is told the batch's."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor
 
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.state import Snapshot, modules_of, weights_guarded
 from truefit.engine.gradients import Gradients
-from truefit.engine.objective import Objective
+from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.counts import Counts, add_up
 from truefit.engine.split.formula import Formula, Growth
 from truefit.engine.split.method import Observer, Turns
@@ -36,8 +37,7 @@ class ByWholeCounts(ByTerms):
 
     def forward(self, batch: Batch, pieces: list[Batch], observe: Observer) -> float | None:
         self._count(batch, pieces)
-        # These formulas hold one batch's counts, so they do not add up over batches.
-        return super().forward(batch, pieces, lambda outcome, _: observe(outcome, None))
+        return super().forward(batch, pieces, _WithoutFormulas(observe))
 
     def growth_of(self, formula: Formula) -> dict[int, set[Growth]]:
         # The count of `(total, count)` is the whole batch's already, if it does not change with the rows.
@@ -50,14 +50,31 @@ class ByWholeCounts(ByTerms):
     def _count(self, batch: Batch, pieces: list[Batch]) -> None:
         objective = self.objective
         start = Snapshot(modules_of(objective.task), objective.device)
-        turns, counts = Turns(objective, tolerant=False), [Counts() for _ in pieces]
-        for piece, taken in zip(pieces, counts, strict=True):
+        turns, counts = Turns(objective, tolerant=False), list[Counts]()
+
+        def visit(piece: Batch) -> Counts:
             with turns.of(piece):
-                objective.watch(piece, tolerant=False, counts=taken)
+                objective.watch(piece, tolerant=False, counts=(taken := Counts()))
+            return taken
+
+        objective.crew.sweep(pieces, visit, counts.append)
         self._totals = add_up(counts)
         if not self._totals:
             raise Unsplittable("the step takes no count that is the same sum in every piece")
         self._growth.clear()
         with weights_guarded(objective.task.model):
-            super().study(batch.take(slice(self._study_rows)))
+            super().study(objective.crew.whole(batch).take(slice(self._study_rows)))
         start.restore()
+
+
+class _WithoutFormulas(Observer):
+    """These formulas hold one batch's counts, so they do not add up over batches."""
+
+    def __init__(self, observe: Observer) -> None:
+        self._observe = observe
+
+    def read(self, outcome: Outcome) -> Any:
+        return self._observe.read(outcome)
+
+    def add(self, reading: Any, formula: Formula | None) -> None:
+        self._observe.add(reading, None)

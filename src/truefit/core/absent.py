@@ -1,0 +1,32 @@
+"""Stand-ins for tensors whose values are somewhere else: in another process, or in a file."""
+
+import math
+from collections.abc import Sequence
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+_storages: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """It takes no memory, and is NaN, so that any use of it shows."""
+    value = torch.full((), math.nan if dtype.is_floating_point or dtype.is_complex else 0, dtype=dtype, device=device)
+    _storages.add(value.untyped_storage())
+    return value.expand(*shape) if shape else value
+
+
+def is_absent(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and bool(_storages) and tensor.untyped_storage() in _storages
+
+
+def set_values(tensor: Tensor, values: Tensor) -> None:
+    """Like assigning `.data`, and also to and from the meta device. Whoever holds the tensor sees the change."""
+    if tensor.is_meta == values.is_meta:
+        tensor.data = values
+        return
+    other = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values.detach()
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)

@@ -1,0 +1,57 @@
+"""Whether an optimizer gives the same step when each rank sees only some of the parameters."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truefit.core import randomness
+from truefit.core.absent import is_absent
+from truefit.core.errors import PlanError
+
+_ONE_BY_ONE = ("torch.optim.", "truefit.", "transformers.")
+_SCALES = (1e3, 1e-2, 1.0, 30.0)
+
+
+def fit_to_share(optimizer: Optimizer) -> None:
+    """Refuses one that takes statistics over all parameters, and drops what it has made for those of other ranks."""
+    kind = type(optimizer)
+    if not kind.__module__.startswith(_ONE_BY_ONE) and (cause := _coupling(optimizer)):
+        raise PlanError(
+            f"{kind.__name__} cannot be used with stages or shard, where each rank updates some of the parameters: "
+            f"{cause}. Use replicas alone, or another optimizer, with the Task's clip_norm for a global limit."
+        )
+    for key in [key for key in optimizer.state if isinstance(key, Tensor) and is_absent(key)]:
+        del optimizer.state[key]
+
+
+def _coupling(optimizer: Optimizer) -> str | None:
+    accepted = inspect.signature(type(optimizer)).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+    try:
+        try:
+            results = [_steps(optimizer, settings, others=others) for others in (False, True)]
+        except TypeError:
+            if not open_ended:
+                raise
+            results = [_steps(optimizer, optimizer.defaults, others=others) for others in (False, True)]
+    except Exception as error:
+        return f"a small one could not be built from its defaults, to see that it treats them apart ({error})"
+    return None if torch.equal(*results) else "its step for one depends on the gradients of the others"
+
+
+def _steps(like: Optimizer, settings: dict[str, Any], *, others: bool) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    first, second = (torch.randn(8, 8, generator=generator).requires_grad_() for _ in range(2))
+    optimizer = type(like)([first, second], **settings)  # type: ignore[call-arg]
+    for step, scale in enumerate(_SCALES):
+        first.grad = torch.randn(8, 8, generator=generator).abs() * scale
+        gradient = torch.randn(8, 8, generator=generator) * 3 * scale
+        second.grad = gradient if others else None
+        with randomness.aside():
+            randomness.seed_all(step)
+            optimizer.step()
+    return first.detach()

@@ -1,0 +1,194 @@
+"""The search for a Plan on several devices. It runs in a worker, which never holds the whole model."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from truefit.core.arguments import counted, format_bytes
+from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import BudgetError, PlanError
+from truefit.core.plan import Plan, describe
+from truefit.core.recipe.steps import attached
+from truefit.core.state import modes_kept, modules_of
+from truefit.core.structure import find_blocks
+from truefit.core.task import Task
+from truefit.data.source import Source
+from truefit.engine.demand import Demand
+from truefit.engine.failures import is_about_shapes
+from truefit.engine.objective import Objective
+from truefit.engine.routing import Streamed, find_route
+from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.two_passes import TwoPasses
+from truefit.memory import gauge, heap
+from truefit.parallel.allocation import allocation_of
+from truefit.parallel.batch_norm import batch_norms
+from truefit.parallel.holdings import Originals
+from truefit.parallel.layout import Layout, in_running_order
+from truefit.planner.choice import Choice, Option
+from truefit.planner.loads import Loads
+from truefit.planner.shortfall import over_budget, smallest_budget
+from truefit.planner.survey import survey
+
+_WEIGHTS_OF_MEMORY = (0, 0.25, 0.5, 0.75, 1)  # against time, in balancing the stages
+_WORTH_A_CHANGE = 1.03
+CANNOT_SPREAD = (
+    "The Task cannot be shared among these devices: its batches cannot be split, and its model cannot be cut into so "
+    "many stages. One device is used."
+)
+
+
+def spread_plan(
+    task: Task,
+    originals: Originals,
+    sources: list[Source],
+    devices: int,
+    memory: int | None,
+    base: Plan,
+    device: torch.device,
+) -> Choice | None:
+    """The fastest plan for so many devices, or None if there is none whatever the budget."""
+    budget = memory or gauge.used(device) + gauge.free(device) // (devices if device.type == "cpu" else 1)
+    return Spreader(task, originals, sources, budget, base, device).choose(devices, sources[0].first())
+
+
+class Spreader:
+    def __init__(
+        self, task: Task, originals: Originals, sources: list[Source], budget: int, base: Plan, device: torch.device
+    ) -> None:
+        """`base` has the precision, and says whether the update must be exact."""
+        self._task, self._originals, self._budget, self._base, self._device = task, originals, budget, base, device
+        self._objective = Objective(task, device, base.precision)
+        self._demands: list[Demand] = []
+        with heap.set_to(device, "lean"), attached(task):
+            for source in sources:
+                for batch in survey(source):
+                    self._add(Demand(batch, validation=source.validation))
+            if not self._demands:
+                raise sources[0].no_batch_error(0)
+            self._routes = [find_route(self._objective, originals, demand)[0] for demand in self._demands]
+        self._loads = Loads(task, originals, sources, list(zip(self._demands, self._routes, strict=True)), device)
+        self._blocks = in_running_order(list(find_blocks(task.model)), self._routes)
+
+    def accept(self, plan: Plan) -> Choice:
+        """The user's plan, unless it would exceed the budget."""
+        layout = Layout(self._task.model, plan, self._routes)
+        option = self._option(plan, layout)
+        if not option.fits and not (option := self._option(replace(plan, heap="lean"), layout)).fits:
+            raise over_budget(plan, option.footprint, self._budget)
+        return Choice(option.plan, "It was given.", self._budget, option.footprint)
+
+    def choose(self, devices: int, first: Batch) -> Choice | None:
+        """The fastest plan that fits. None if the Task cannot be shared among so many devices at all."""
+        refusal = joined_refusal = self._refusal(first)
+        if refusal and (norms := batch_norms(self._task.model)):
+            with modes_kept(norms):
+                for norm in norms:
+                    norm.training = False
+                joined_refusal = self._refusal(first)
+        options = list(self._options(devices, first.rows, pieces=not refusal, replicas=not joined_refusal))
+        if not any(option.fits for option, _ in options) and refusal and not self._base.exact:
+            inexact = self._options(devices, first.rows, pieces=True, replicas=True)
+            options += [(replace(o, plan=replace(o.plan, exact=False)), layout) for o, layout in inexact]
+        if not options:
+            return None
+        fitting = [(option, layout) for option, layout in options if option.fits]
+        if not fitting:
+            raise self._shortfall(devices, [option for option, _ in options], refusal)
+        least = min(option.seconds for option, _ in fitting)
+        best, layout = next(pair for pair in fitting if pair[0].seconds <= _WORTH_A_CHANGE * least)
+        plan = replace(best.plan, heap_limit=self._budget) if heap.is_adjustable(self._device) else best.plan
+        whole = f" Batches are not cut into pieces, since {refusal.cause}." if refusal and plan.exact else ""
+        return Choice(
+            plan,
+            f"Of the plans for {counted(devices, 'device')} that fit, this is estimated to be the fastest.{whole}",
+            self._budget,
+            best.footprint,
+            tuple(replace(option, plan=plan) if option is best else option for option, _ in options),
+            allocation_of(self._task.model, plan, layout),
+        )
+
+    def _add(self, demand: Demand) -> None:
+        if not any(known.covers(demand, validation=demand.validation) for known in self._demands):
+            self._demands = [*(d for d in self._demands if not demand.covers(d, validation=d.validation)), demand]
+
+    def _refusal(self, batch: Batch) -> Unsplittable | None:
+        """What forward passes show. The Engine's own check compares gradients too."""
+        splitter = Splitter(self._objective, replace(self._base, exact=True))
+        with torch.no_grad(), modes_kept(modules_of(self._task)), attached(self._task), Streamed(self._originals):
+            while batch.rows > 1:
+                try:
+                    try:
+                        splitter.check_if_due(batch, batch.split(min(2, batch.rows - 1)), None)
+                        self._loads.two_passes = isinstance(splitter.method, TwoPasses)
+                        break
+                    except Exception as error:
+                        splitter.recover(error)
+                except Unsplittable as refusal:
+                    return refusal.with_traceback(None)
+                except Exception as error:
+                    if not is_about_shapes(error):
+                        raise
+                    return Unsplittable(f"the model or its loss fails on fewer rows ({error})")
+        return None
+
+    def _options(self, devices: int, rows: int, *, pieces: bool, replicas: bool) -> Iterator[tuple[Option, Layout]]:
+        """From the plainest on."""
+        heaps = ("pooled", "lean") if heap.is_adjustable(self._device) else (None,)
+        for stages in range(1, min(devices, len(self._blocks)) + 1):
+            count, rest = divmod(devices, stages)
+            if rest or (count > 1 and not replicas):
+                continue
+            share = math.ceil(rows / count)
+            cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if pieces else set()
+            sizes = sorted({size for cut in cuts if (size := math.ceil(share / cut)) < share}, reverse=True)
+            for layers, shard in itertools.product(self._partitions(stages), (False, True)[: 1 + (count > 1)]):
+                shape = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
+                with suppress(PlanError):  # the model cannot be cut there
+                    layout = Layout(self._task.model, shape, self._routes)
+                    for recompute, size, kind in itertools.product((False, True), (None, *sizes), heaps):
+                        plan = replace(shape, micro_batch=size, recompute=recompute, heap=kind)
+                        yield self._option(plan, layout), layout
+
+    def _partitions(self, stages: int) -> list[tuple[int, ...] | None]:
+        if stages == 1:
+            return [None]
+        work, memory = self._loads.of_blocks(self._blocks)
+        mixes = (
+            [(1 - share) * w + share * m for w, m in zip(work, memory, strict=True)] for share in _WEIGHTS_OF_MEMORY
+        )
+        return list(dict.fromkeys(balanced(costs, stages) for costs in mixes))
+
+    def _option(self, plan: Plan, layout: Layout) -> Option:
+        footprint = self._loads.footprint(plan, layout, self._budget)
+        return Option(plan, footprint, footprint.bound <= self._budget, self._loads.seconds(plan, layout))
+
+    def _shortfall(self, devices: int, options: list[Option], refusal: Unsplittable | None) -> BudgetError:
+        footprint, plan = min(((o.footprint, o.plan) for o in options if o.footprint), key=lambda pair: pair[0].bound)
+        needed = smallest_budget(footprint)
+        whole = f"- Smaller pieces, which are ruled out because {refusal.cause}. {refusal.remedy}\n" if refusal else ""
+        return BudgetError(
+            f"No plan fits in {format_bytes(self._budget)} on each of {counted(devices, 'device')}. The smallest "
+            f"budget that works is {format_bytes(needed)}, with {describe(plan)}. The fullest device then holds:\n"
+            f"{footprint}\nWhat would help:\n{whole}- More devices, or adapters in place of training every weight.",
+            needed,
+        )
+
+
+def balanced(costs: list[float], parts: int) -> tuple[int, ...]:
+    """The lengths of so many runs that cover the costs, such that the largest sum is least."""
+    sums = [0.0, *itertools.accumulate(costs)]
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}  # by how many costs the runs so far cover
+    for part in range(parts):
+        best = {
+            end: min(
+                (max(worst, sums[end] - sums[start]), (*lengths, end - start))
+                for start, (worst, lengths) in best.items()
+                if start < end
+            )
+            for end in range(part + 1, len(costs) + 1)
+        }
+    return best[len(costs)][1]

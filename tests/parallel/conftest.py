@@ -1,0 +1,20 @@
+from contextlib import closing
+
+import pytest
+
+from tests.parallel.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def _groups(tmp_path_factory):
+    with (
+        closing(Ranks(2, tmp_path_factory.mktemp("two"))) as two,
+        closing(Ranks(4, tmp_path_factory.mktemp("four"))) as four,
+    ):
+        yield {2: two, 4: four}
+
+
+@pytest.fixture
+def on_ranks(_groups):
+    """Runs a function on every rank of a group of the plan's size."""
+    return lambda plan, function: _groups[plan.processes].run(function)
