@@ -27,7 +27,7 @@ class Share(Batch):
     indices: str = ""  # those of the whole batch, for the replicas to compare
 
     @property
-    def rows(self) -> int:  # type: ignore[override]
+    def rows(self) -> int:
         assert self.samples is not None
         return self.samples
 

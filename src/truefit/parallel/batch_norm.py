@@ -40,7 +40,7 @@ class JoinedStatistics:
             for number, module in enumerate(self.modules):
                 forward: Any = module.forward
                 if isinstance(module, nn.SyncBatchNorm):  # its own collectives would span the stages too
-                    forward = functools.partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+                    forward = functools.partial(nn.BatchNorm1d.forward, module)
                 stack.enter_context(forward_replaced(module, self._wrap(number, forward)))
             yield
 
@@ -111,7 +111,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Any:
         x, weight, mean, inverse = context.saved_tensors
         shape = (-1, *[1] * (x.ndim - 2))
         normal, gradient = (_wide(x) - mean.view(shape)).mul_(inverse.view(shape)), _wide(gradient)

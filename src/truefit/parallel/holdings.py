@@ -30,7 +30,7 @@ class Originals:
         self.stored, self._device = stored, device
         self.homes = {name: parameter.device for name, parameter in self.parameters.items()}
         self._kept = {name: parameter.data for name, parameter in self.parameters.items()}
-        self.strides = {
+        self.strides: dict[Tensor, tuple[int, ...]] = {
             parameter: stored[name].stride if name in stored else torch.empty_like(parameter, device="meta").stride()
             for name, parameter in self.parameters.items()
         }

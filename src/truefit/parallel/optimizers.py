@@ -46,7 +46,7 @@ def _coupling(optimizer: Optimizer) -> str | None:
 def _steps(like: Optimizer, settings: dict[str, Any], *, others: bool) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     first, second = (torch.randn(8, 8, generator=generator).requires_grad_() for _ in range(2))
-    optimizer = type(like)([first, second], **settings)  # type: ignore[call-arg]
+    optimizer = type(like)([first, second], **settings)
     for step, scale in enumerate(_SCALES):
         first.grad = torch.randn(8, 8, generator=generator).abs() * scale
         gradient = torch.randn(8, 8, generator=generator) * 3 * scale

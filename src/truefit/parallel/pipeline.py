@@ -103,6 +103,6 @@ class _Slot(torch.autograd.Function):
         return forward(slot, flat)
 
     @staticmethod
-    def backward(context: Any, flat: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, flat: Tensor) -> Any:
         result = context.work(context.slot, flat)
         return result if context.needs_input_grad[0] else None, None, None, None, None

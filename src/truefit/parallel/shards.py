@@ -114,7 +114,7 @@ class Shards:
             lent = self._lent.get(tensor.untyped_storage().data_ptr()) if dense else None
             if lent is None or lent[1].dtype != tensor.dtype:
                 return tensor.detach(), torch_private.version(tensor)
-            return _Borrowed(*lent, tensor.shape, tensor.stride(), tensor.storage_offset())
+            return _Borrowed(*lent, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def _unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, _Borrowed):

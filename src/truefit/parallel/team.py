@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from truefit.core import torch_private
 from truefit.core.errors import WorkerError
@@ -36,7 +37,7 @@ class Team:
         self.everyone: Ranks = tuple(range(self.size))
         self.heard = time.monotonic()
         store = torch_private.default_store()
-        self._store = dist.PrefixStore(f"truefit/{store.add(f'truefit/teams/{self.rank}', 1)}", store)
+        self._store = PrefixStore(f"truefit/{store.add(f'truefit/teams/{self.rank}', 1)}", store)
         self._groups: dict[Ranks, Any] = {}
         self._lost: WorkerError | None = None
         self.connect([self.everyone])
@@ -125,7 +126,7 @@ class Team:
 
     def once(self, work: Callable[[], T], rank: int = 0) -> T:
         """One rank does the work, and all get its result or its error."""
-        return self.each(work if rank == self.rank else lambda: None)[rank]  # type: ignore[arg-type, return-value]
+        return self.each(work if rank == self.rank else lambda: None)[rank]  # type: ignore[return-value]
 
     @contextmanager
     def talking(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TextIO
 
 import torch
 import torch.distributed as dist
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from truefit.core.errors import TruefitWarning, WorkerError
 from truefit.parallel import shipping, wire
@@ -41,7 +42,7 @@ def main() -> NoReturn:
             torch.accelerator.set_device_index(device)
         task, stored, work = shipping.read_job(folder, device)
         # A store in a file listens on no port.
-        store, patience = dist.FileStore(str(folder / "store"), processes), timedelta(seconds=_SECONDS_TO_START)
+        store, patience = FileStore(str(folder / "store"), processes), timedelta(seconds=_SECONDS_TO_START)
         dist.init_process_group(backend_for(device), timeout=patience, world_size=processes, rank=rank, store=store)
         known = shipping.Known(task)
         line.seat = Seat(Team(device, timeout), stored, True, folder if trains else None, line.hand_back)

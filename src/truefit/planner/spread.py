@@ -144,7 +144,7 @@ class Spreader:
                 continue
             share = math.ceil(rows / count)
             cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if pieces else set()
-            sizes = sorted({size for cut in cuts if (size := math.ceil(share / cut)) < share}, reverse=True)
+            sizes = sorted({math.ceil(share / cut) for cut in cuts} - {share}, reverse=True)
             for layers, shard in itertools.product(self._partitions(stages), (False, True)[: 1 + (count > 1)]):
                 shape = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
                 with suppress(PlanError):  # the model cannot be cut there

@@ -30,7 +30,7 @@ class TeamSaver(Saver):
 
         def look() -> tuple[Path, int] | None:
             checkpoint = self._store.latest()
-            return checkpoint and (checkpoint.path, checkpoint.step)
+            return None if checkpoint is None else (checkpoint.path, checkpoint.step)
 
         def follow(path: Path, step: int) -> None:
             if not path.exists():
