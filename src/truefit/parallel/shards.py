@@ -46,6 +46,7 @@ class Shards:
         self._totals: dict[Tensor, Tensor] = {}
         self._lent: dict[int, tuple[int, Tensor]] = {}  # by the address of their memory
         self._in_hand: tuple[int, dict[Tensor, Tensor]] | None = None  # what the backward pass is working on
+        self._loan = ExitStack()
         self._sweeping = False
 
     @contextmanager
@@ -65,6 +66,7 @@ class Shards:
                 yield
         finally:
             self._sweeping, self._in_hand = False, None
+            self._loan.close()
 
     @contextmanager
     def rest_lent(self) -> Iterator[None]:
@@ -75,6 +77,7 @@ class Shards:
         """Hands in the gradients of the block that the backward pass has left."""
         if self._in_hand is not None:
             group, self._in_hand = self._in_hand[0], None
+            self._loan.close()
             self._lockstep.ask(Want.HAND_IN, group)
 
     def settle(self) -> None:
@@ -106,6 +109,8 @@ class Shards:
         if self._in_hand is None or self._in_hand[0] != group:
             self.end_pass()
             self._in_hand = group, self._lockstep.ask(Want.WEIGHTS, group)
+            # A recomputation keeps a frozen parameter itself, and not a view of its values.
+            self._loan.enter_context(_swapped(self._in_hand[1]))
         return self._in_hand[1]
 
     def _pack(self, tensor: Tensor) -> Any:
