@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from truefit.core import randomness, rounding, torch_private, tree
+from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers
 from truefit.core.structure import find_blocks, forward_replaced
@@ -104,10 +105,8 @@ class _Call:
             raise InputChanged
         if not self._audit:
             return self._replay()
-        state = [
-            [*module.parameters(recurse=False), *filter(torch.is_tensor, vars(module).values())]
-            for module in self._modules
-        ]
+        held = ((*module.parameters(recurse=False), *vars(module).values()) for module in self._modules)
+        state = [value for values in held for value in values if isinstance(value, Tensor) and not is_absent(value)]
         before = repr(_fingerprint(state))
         if self._counters:
             self._try_later_counters()

@@ -1,5 +1,6 @@
 """A Trainer's run on several processes, as the process that calls it sees it."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -81,7 +82,7 @@ def _attributes(callback: Callback, known: Known, run: Run) -> dict[str, bytes |
     """Those that hold data and can be sent. None stands for the Run."""
     found: dict[str, bytes | None] = {}
     for name, value in getattr(callback, "__dict__", {}).items():
-        if not callable(value) and not (getattr(callback, "every_rank", False) and run.plan.is_spread):
+        if not inspect.isroutine(value) and not (getattr(callback, "every_rank", False) and run.plan.is_spread):
             with suppress(Exception):  # such as an open file
                 found[name] = None if value is run else known.dumps(value)
     return found
