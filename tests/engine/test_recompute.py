@@ -87,3 +87,33 @@ def test_blocks_are_the_outermost_siblings_of_one_class():
         "layers.1",
     ]
     assert list(find_blocks(nn.Linear(2, 2))) == [""]
+
+
+class TakesAGradient(nn.Linear):
+    def forward(self, inputs):
+        hidden = super().forward(inputs)
+        return hidden - torch.autograd.grad(hidden.tanh().sum(), hidden, create_graph=True)[0]
+
+
+def test_a_block_that_takes_a_gradient_inside():
+    assert_trains_like_plain_loop(make_task(TakesAGradient(4, 3).double()), Plan(recompute=True))
+
+
+class Normalises(nn.Linear):
+    def forward(self, inputs, statistics):
+        return nn.functional.batch_norm(super().forward(inputs), *statistics, training=True)
+
+
+class LendsItsStatistics(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.norm = nn.ModuleList([Normalises(4, 3), Normalises(3, 3)]), nn.BatchNorm1d(3, affine=False)
+
+    def forward(self, inputs):
+        for block in self.blocks:
+            inputs = block(inputs, (self.norm.running_mean, self.norm.running_var))
+        return inputs
+
+
+def test_statistics_that_a_block_is_given_are_updated_once():
+    assert_trains_like_plain_loop(make_task(LendsItsStatistics().double()), Plan(recompute=True))

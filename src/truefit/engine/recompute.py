@@ -85,7 +85,7 @@ class _Call:
         self._versions: list[tuple[Tensor, int]] = []
         self._first = arguments
         self._kept = _replica(arguments, self._keep, {})
-        self._fingerprint: list[float] = []
+        self._fingerprint: list[float] | None = None
         self._counters: list[tuple[nn.Module, str, Any]] = []
         self._recomputing = False
 
@@ -103,14 +103,17 @@ class _Call:
     def _again(self) -> Any:
         if any(torch_private.version(tensor) != version for tensor, version in self._versions):
             raise InputChanged
-        if not self._audit:
+        if self._fingerprint is None:  # no audit, or the block takes a gradient inside its first run
             return self._replay()
         held = ((*module.parameters(recurse=False), *vars(module).values()) for module in self._modules)
         state = [value for values in held for value in values if isinstance(value, Tensor) and not is_absent(value)]
-        before = repr(_fingerprint(state))
+        inputs = [tensor for tensor, _ in self._versions if not is_absent(tensor)]
+        before, inputs_before = repr(_fingerprint(state)), repr(_fingerprint(inputs))
         if self._counters:
             self._try_later_counters()
         output = self._replay()
+        if repr(_fingerprint(inputs)) != inputs_before:  # BatchNorm's kernels write with no new version
+            raise InputChanged
         if repr(_fingerprint(state)) != before:
             raise self._refusal("it changes a weight or a tensor attribute in place, which would be done twice")
         self._compare(output)
@@ -131,7 +134,7 @@ class _Call:
         self._compare(output)
 
     def _compare(self, output: Any) -> None:
-        if not _agree(self._fingerprint, output):
+        if not _agree(self._fingerprint or [], output):
             raise self._refusal("its output depends on state that truefit cannot put back, such as a Python counter")
 
     def _refusal(self, cause: str) -> PlanError:
@@ -180,6 +183,8 @@ def _replica(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, An
         result = value if isinstance(value, nn.Parameter) else convert(value)
     elif (pairs := tree.children(value)) is not None:
         result = tree.rebuild(value, [(key, _replica(child, convert, seen, depth)) for key, child in pairs])
+    elif hasattr(value, "stores") and hasattr(value, "apply"):  # a graph, whose features a block may replace
+        result = copy.copy(value).apply(lambda part: _replica(part, convert, seen, depth))
     elif depth < _OBJECT_DEPTH and _is_plain_object(value):
         result = seen[id(value)] = copy.copy(value)
         if result is not value:

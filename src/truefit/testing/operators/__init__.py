@@ -1,0 +1,1 @@
+"""`op_harness`: one operator, run plainly and another way, compared tensor by tensor."""
