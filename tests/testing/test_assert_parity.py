@@ -85,6 +85,8 @@ def test_step_time_and_peak_memory():
     assert traces_of(task.model) == before
 
 
-def test_bad_steps():
+def test_bad_input():
+    with pytest.raises(ConfigError, match="times one process"):
+        assert_parity(make_task(), Plan(replicas=2), measure=True)
     with pytest.raises(ConfigError, match="steps must be"):
         assert_parity(make_task(), steps=0)

@@ -26,10 +26,6 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def gradient_hooks(tensor: Tensor) -> list[Any]:
-    return list((tensor._backward_hooks or {}).values())
-
-
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

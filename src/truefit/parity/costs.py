@@ -14,7 +14,7 @@ from truefit.core.devices import synchronize
 from truefit.core.plan import Plan
 from truefit.core.recipe.steps import attached
 from truefit.core.state import untouched, weights_guarded
-from truefit.core.task import Task, build_optimizer
+from truefit.core.task import Task
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.engine.probes import trial
@@ -23,7 +23,7 @@ from truefit.memory.gauge import PeakMeter
 from truefit.memory.shelf import Shelf
 from truefit.parity.reference import Reference
 from truefit.parity.report import Cost
-from truefit.parity.verification import endless_batches, optimizer_copy, own_scheduler
+from truefit.parity.verification import endless_batches, own_optimizer, own_scheduler
 
 _WARM_UP_STEPS = 3
 
@@ -34,7 +34,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
     source = Source(task)
     total_steps = max(source.length() or 0, steps + 1)
     with _rehearsal(task, source, device):
-        optimizer = optimizer_copy(build_optimizer(task))
+        optimizer = own_optimizer(task)
         reference = Reference(task, plan.precision, device, optimizer, own_scheduler(task, optimizer, total_steps))
 
         def plain_update(batch: Batch) -> None:
@@ -44,7 +44,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
         plain = _cost(plain_update, source, steps, device)
         optimizer.state.clear()
     with _rehearsal(task, source, device), heap.set_to(device, plan.heap):
-        engine = Engine(task, plan, device, optimizer=optimizer_copy(build_optimizer(task)))
+        engine = Engine(task, plan, device, optimizer=own_optimizer(task))
         engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
         return plain, _cost(engine.update, source, steps, device)
 

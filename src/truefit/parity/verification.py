@@ -84,7 +84,7 @@ class _Duel:
 
     def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int) -> None:
         self._task, self._report, self._device = task, report, device
-        optimizers, self._total_steps = [_optimizer(task), _optimizer(task)], total_steps
+        optimizers, self._total_steps = [own_optimizer(task), own_optimizer(task)], total_steps
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
@@ -110,7 +110,7 @@ class _Duel:
         plan = replace(self._report.plan, micro_batch=self.engine.plan.micro_batch)
 
         def build(crew: Ensemble) -> Engine:
-            engine = Engine(task, plan, crew.team.device, optimizer=_optimizer(task), crew=crew)
+            engine = Engine(task, plan, crew.team.device, optimizer=own_optimizer(task), crew=crew)
             engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
             return engine
 
@@ -282,13 +282,13 @@ def _fewer(most: int, least: int) -> Iterator[int]:
         most -= 1 + most // 32
 
 
-def _optimizer(task: Task) -> Optimizer:
+def own_optimizer(task: Task) -> Optimizer:
     """A copy, if the Task's function hands back the user's own, which must stay as it is."""
     optimizer = build_optimizer(task)
-    return optimizer_copy(optimizer) if optimizer is build_optimizer(task) else optimizer
+    return _copy(optimizer) if optimizer is build_optimizer(task) else optimizer
 
 
-def optimizer_copy(optimizer: Optimizer) -> Optimizer:
+def _copy(optimizer: Optimizer) -> Optimizer:
     parameters = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
     return copy.deepcopy(optimizer, parameters)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from truefit.core.arguments import counted, flag
 from truefit.core.devices import resolve_device
+from truefit.core.errors import ConfigError
 from truefit.core.plan import Plan, as_plan
 from truefit.core.task import Task, as_task
 from truefit.parity.costs import measure_costs
@@ -37,7 +38,8 @@ def assert_parity(
     __tracebackhide__ = True
     task, plan, device = as_task(task_or_module), as_plan(Plan() if plan is None else plan), resolve_device(device)
     steps = task.default_steps or _DEFAULT_STEPS if steps is None else steps
-    flag("measure", measure)
+    if flag("measure", measure) and plan.processes > 1:
+        raise ConfigError(f"measure=True times one process, and {plan} has {plan.processes}. Time Trainer.fit instead.")
     to_the_bit = replace(plan, precision=None) == Plan()
     with _deterministic() if to_the_bit else nullcontext():
         report = verify(task, plan, steps=steps, device=device)

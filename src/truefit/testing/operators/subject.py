@@ -114,7 +114,7 @@ def _copied(op: Any) -> Any:
     result = _copy(op, memo)
     for part in parts:
         for old in [part] if isinstance(part, Tensor) else part.parameters():
-            for hook in gradient_hooks(old) if id(old) in memo and not nn.parameter.is_lazy(old) else ():
+            for hook in gradient_hooks(old)[0] if id(old) in memo and not nn.parameter.is_lazy(old) else ():
                 memo[id(old)].register_hook(hook)
         if isinstance(part, nn.Module):
             _finish(memo[id(part)], memo)
