@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/truefit demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -rfEs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -4,12 +4,14 @@ import errno
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truefit.core.errors import CheckpointError, warn
 
+_PATIENCE = (0.005, 0.02, 0.1)  # seconds between tries
 _held: set[int] = set()
 
 
@@ -29,7 +31,7 @@ def exclusive(path: Path) -> Iterator[None]:
     process = os.getpid()
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take(descriptor)
         except BlockingIOError:
             holder = os.read(descriptor, 200).decode(errors="replace").strip() or "another process"
             raise CheckpointError(
@@ -49,6 +51,35 @@ def exclusive(path: Path) -> Iterator[None]:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked a moment ago may not have let go yet
             _held.remove(descriptor)
             os.close(descriptor)
+
+
+def is_held(path: Path) -> bool | None:
+    """Whether a living process has the lock. None if that cannot be found out."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return False
+
+
+def _take(descriptor: int) -> None:
+    """`is_held` has the lock for a moment, which must not turn a run away."""
+    import fcntl
+
+    for seconds in _PATIENCE:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(seconds)
+    return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _let_go_in_child() -> None:

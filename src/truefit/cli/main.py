@@ -153,6 +153,14 @@ def lr_find(
     raise typer.Exit(1 if curve.suggestion() is None else 0)
 
 
+@app.command()
+def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a live, killed or finished run.")]) -> None:
+    """Write RUN_DIR/report.html: curves, memory, the plan, checks and restarts, in one file."""
+    from truefit.training.run_report.page import write_report
+
+    print(write_report(run_dir.expanduser()))
+
+
 def main() -> None:
     try:
         app(prog_name="truefit")

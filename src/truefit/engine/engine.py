@@ -34,6 +34,7 @@ class Engine:
 
     Attributes:
         steps: the updates made so far.
+        checked: whether the last one was among those at which the Engine checks itself.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Engine:
         self._schedule = Schedule(task, self.optimizer, total_steps)
         self.gradients = Gradients(task.model, self.optimizer, crew)
         self.scale = LossScale()
-        self.steps = 0
+        self.steps, self.checked = 0, False
         self._modules = modules_of(task)
         self._recomputer = Recomputer(task.model, device)
         self.use(plan)
@@ -120,7 +121,7 @@ class Engine:
     def compute(self, batch: Batch) -> float | None:
         """Leaves the batch's gradient in `.grad`. If it fails, buffers and random state are as before."""
         step = self.steps + 1
-        check = step & (step - 1) == 0 or step == self._first_step
+        check = self.checked = step & (step - 1) == 0 or step == self._first_step
         self.splitter.begin(check=check)
         if check:
             batch = self.crew.whole(batch, compare=True)

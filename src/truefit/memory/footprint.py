@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from truefit.core.arguments import format_bytes
 
-_LABELS = {
+LABELS = {
     "runtime": "Python, torch and what else the process holds",
     "weights": "weights",
     "gradients": "gradients",
@@ -36,11 +36,11 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return sum(getattr(self, name) for name in _LABELS)
+        return sum(getattr(self, name) for name in LABELS)
 
     def to_dict(self) -> dict[str, int]:
         return {**asdict(self), "total": self.total}
 
     def __str__(self) -> str:
-        rows = [(getattr(self, name), label) for name, label in _LABELS.items() if getattr(self, name)]
+        rows = [(getattr(self, name), label) for name, label in LABELS.items() if getattr(self, name)]
         return "\n".join(f"  {format_bytes(size):>9}  {label}" for size, label in [*rows, (self.total, "in all")])

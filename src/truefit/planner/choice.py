@@ -51,14 +51,14 @@ class Choice:
         lines = [self.headline(), "", f"Memory at the peak{where}:", str(self.footprint), ""]
         lines += [*([str(self.allocation), ""] if self.allocation else ()), "Plans considered:"]
         lines.append(f"  {'memory':>9}  {'an update':>10}")
-        for option in self._worth_showing():
+        for option in self.worth_showing():
             memory = format_bytes(option.footprint.total) if option.footprint else "too much"
             time = f"{'' if option.measured else '~'}{option.seconds:.3g} s" if option.footprint else ""
             verdict = "  <- chosen" if option.plan == self.plan else "" if option.fits else "  (does not fit)"
             lines.append(f"  {memory:>9}  {time:>10}  {describe(option.plan)}{verdict}")
         return "\n".join([*lines, "Times with ~ are estimates.", "", repr(self.plan)])
 
-    def _worth_showing(self) -> list[Option]:
+    def worth_showing(self) -> list[Option]:
         """The best for each layout, or on one device for each size of piece and number of recomputed blocks."""
 
         def merit(option: Option) -> tuple[bool, bool, float]:
@@ -69,7 +69,7 @@ class Choice:
             plan = option.plan
             key = (plan.layers_per_stage, plan.shard) if self.allocation else (plan.micro_batch, repr(plan.recompute))
             best[key] = min(best.get(key, option), option, key=merit)
-        if self.allocation:
+        if self.allocation or not best:
             return list(best.values())
         chosen = min(best.values(), key=merit)
         return [option for option in best.values() if option.seconds <= 2 * chosen.seconds or option.plan == Plan()]

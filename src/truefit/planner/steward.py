@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,9 @@ class Steward:
     """Owns the Engine's plan and the allocator's setting, until it is closed.
 
     With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
+
+    Attributes:
+        on_change: told of each plan that is adopted in mid-run, with the cause as its reason.
     """
 
     def __init__(self, engine: Engine, memory: int | None, *, may_be_inexact: bool = False) -> None:
@@ -48,6 +51,7 @@ class Steward:
         self._given: Plan | None = None
         self._allocator = ExitStack()
         self._resident = gauge.used(engine.device)
+        self.on_change: Callable[[Choice], None] = lambda _: None
 
     def close(self) -> None:
         self._allocator.close()
@@ -116,9 +120,9 @@ class Steward:
                 return False
             if all(known.validation for known in forecast.demands):
                 self._survey(forecast)
-            plan = planner.choose(self._training_batch() if validation else batch).plan
+            choice = planner.choose(self._training_batch() if validation else batch)
         self._trusted = []  # they were sized under the old plan
-        self._tighten(plan, cause)
+        self._tighten(choice.plan, cause, choice)
         return True
 
     def can_recover_from(self, error: Exception) -> bool:
@@ -138,8 +142,8 @@ class Steward:
                 with self._planning() as (forecast, planner):
                     planner.refusal = error
                     self._survey(forecast)
-                    plan = planner.choose(None).plan
-                self._tighten(plan, f"The batches can no longer be split, since {error.cause}")
+                    choice = planner.choose(None)
+                self._tighten(choice.plan, f"The batches can no longer be split, since {error.cause}", choice)
                 return
             plan = self._before_split
         elif validation and size > self._whole_rows > 0:  # pieces as large as a training batch leave that whole
@@ -228,8 +232,9 @@ class Steward:
     def _training_batch(self) -> Batch | None:
         return next((batch for source, _ in self._sources if not source.validation for batch in source.peek()), None)
 
-    def _tighten(self, plan: Plan, cause: str) -> None:
+    def _tighten(self, plan: Plan, cause: str, choice: Choice | None = None) -> None:
         self._adopt(plan)
+        self.on_change(replace(choice or Choice(plan, cause), reason=f"{cause}."))
         warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
 
     def _adopt(self, plan: Plan) -> None:

@@ -35,6 +35,7 @@ from truefit.training.adapter_watch import AdapterWatch
 from truefit.training.callbacks import EarlyStopping
 from truefit.training.goal import Goal, require_validation
 from truefit.training.inputs import Inputs, course_of, run_length
+from truefit.training.journal import Journal
 from truefit.training.launching import fit_on_team
 from truefit.training.limits import Limits, batch_limit, check_batch_limit
 from truefit.training.logs import MetricsLog
@@ -42,6 +43,7 @@ from truefit.training.loop import Loop
 from truefit.training.post import CannotSpread, Post, RankPost
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
+from truefit.training.run_report.files import METRICS
 from truefit.training.saving import Saver, identity_of
 from truefit.training.tuning.tuner import Tuner
 
@@ -56,7 +58,7 @@ class Trainer:
         memory: bytes, or text such as "2GB". The default is what is free.
         device: "auto" takes the accelerator if there is one.
         devices: how many a plan that is found may use, each with a process of its own. `memory` holds for each.
-        run_dir: the folder for checkpoints and metrics.jsonl. A run that finds a checkpoint there resumes from it.
+        run_dir: the folder for checkpoints and logs. A run that finds a checkpoint there resumes from it.
         checkpoint_every: updates between checkpoints. The default is about ten minutes.
         keep_last: how many of the latest checkpoints are kept.
         keep_best: how many of those with the best validation are kept too.
@@ -225,14 +227,18 @@ class Trainer:
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), crew.rank)))
-            callbacks = post.own([*self._own_callbacks(task), *self.callbacks])
+            journal = Journal(run, engine)
+            steward.on_change = journal.note_plan
+            callbacks = post.own([*self._own_callbacks(task), journal, *self.callbacks])
             loop = Loop(
                 run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver, post.call
             )
             course.position = loop.position
 
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
-            to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - (saved["engine"]["steps"] if saved else 0)
+            done = saved["engine"]["steps"] if saved else 0
+            stack.enter_context(journal.of_start(done, steps, train.batch_size, parse_memory(self.memory)))
+            to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - done
             with attached(task):
                 choice = post.adopt(steward, to_go, saved and saved["steward"])
             if saved:
@@ -242,6 +248,7 @@ class Trainer:
             loop.start(stack)
             choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
             run.expected_memory = choice.footprint.total if choice.footprint else None
+            journal.note_plan(choice)
             display.say(choice.headline())
             display.start(run, steps)
             if saver:
@@ -300,7 +307,7 @@ class Trainer:
 
     def _own_callbacks(self, task: Task) -> Iterator[Callback]:
         if self.run_dir is not None:
-            yield MetricsLog(self.run_dir / "metrics.jsonl")
+            yield MetricsLog(self.run_dir / METRICS)
         if has_adapters(task.model):
             yield AdapterWatch()
 

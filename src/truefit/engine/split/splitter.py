@@ -31,12 +31,13 @@ class Splitter:
 
     Attributes:
         checks: how many checks have passed.
+        unchecked: whether one was left out for lack of memory.
     """
 
     def __init__(self, objective: Objective, plan: Plan) -> None:
         self._methods = _methods(objective, tolerant=False)
         self._inexact = [] if plan.exact else [*_methods(objective, tolerant=True), ByRows(objective, tolerant=True)]
-        self._due, self._warned, self._single_checked = True, False, False
+        self._due, self.unchecked, self._single_checked = True, False, False
         self._restudied: int | None = None
         self._start = 0
         self._refusal: Unsplittable | None = None
@@ -89,8 +90,8 @@ class Splitter:
                 return
         self.method.study(None)
         self._due, self._single_checked = False, True
-        if not self._warned and not self.method.tolerant:
-            self._warned = True
+        if not self.unchecked and not self.method.tolerant:
+            self.unchecked = True
             warn("The split is unchecked: two rows do not fit in memory together. Run verify on a larger machine.")
 
     def recover(self, error: Exception) -> None:

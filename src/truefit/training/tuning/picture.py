@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from truefit.training.axis import span, ticks
 from truefit.training.tuning.rate import RateCurve
 
 _WIDTH, _HEIGHT = 720, 420
@@ -14,7 +15,7 @@ def draw(curve: RateCurve) -> str:
     rates, losses = curve.results["lr"], curve.results["loss"]
     points = [(rate, loss) for rate, loss in zip(rates, losses, strict=True) if math.isfinite(loss)]
     along: Callable[[float], float] = float if curve.mode == "linear" else math.log10
-    first, last = _span(along(min(rates)), along(max(rates)))
+    first, last = span(along(min(rates)), along(max(rates)))
     low, high = _loss_span([loss for _, loss in points])
     ceiling = high + 100 * (high - low)  # far outside the frame, and still a number that viewers can draw
 
@@ -25,10 +26,10 @@ def draw(curve: RateCurve) -> str:
         return round(_BOTTOM - (min(loss, ceiling) - low) / (high - low) * (_BOTTOM - _TOP), 1)
 
     shapes = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
-    for tick in _ticks(first, last, whole=along is math.log10):
+    for tick in ticks(first, last, whole=along is math.log10):
         label = f"{tick:.6g}" if along is float else f"1e{tick:.0f}" if tick == round(tick) else f"{10**tick:.2g}"
         shapes += [_line(x(tick), _TOP, x(tick), _BOTTOM, _GRID), _text(x(tick), _BOTTOM + 20, label)]
-    for tick in _ticks(low, high):
+    for tick in ticks(low, high):
         shapes += [_line(_LEFT, y(tick), _RIGHT, y(tick), _GRID), _text(_LEFT - 8, y(tick) + 4, f"{tick:.6g}", "end")]
     path = " ".join(f"{x(along(rate))},{y(loss)}" for rate, loss in points)
     frame = f'<rect x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"/>'
@@ -57,20 +58,8 @@ def _loss_span(losses: list[float]) -> tuple[float, float]:
         return 0.0, 1.0
     low = min(losses)
     fall = max(losses[: losses.index(low) + 1]) - low
-    low, high = _span(low, min(max(losses), low + 2 * fall) if fall else max(losses))
+    low, high = span(low, min(max(losses), low + 2 * fall) if fall else max(losses))
     return low - (high - low) / 20, high + (high - low) / 20
-
-
-def _span(low: float, high: float) -> tuple[float, float]:
-    return (low, high) if high > low else (low - (abs(low) or 1) / 2, high + (abs(low) or 1) / 2)
-
-
-def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
-    """Round values, at most nine. With `whole`, whole ones if the span holds two."""
-    unit = 10.0 ** math.floor(math.log10((high - low) / 8))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= 8)
-    step = max(step, 1) if whole and high - low >= 2 else step
-    return [number * step for number in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, colour: str) -> str:
