@@ -19,7 +19,7 @@ class Hungry(nn.Module):
 
     def forward(self, inputs):
         hidden = self.norm(self.linear(inputs))
-        return inputs + (hidden[..., None] * torch.ones(self.width, dtype=inputs.dtype)).sin().mean(-1)
+        return inputs + (hidden[..., None] * inputs.new_ones(self.width)).sin().mean(-1)
 
 
 def hungry(blocks=4, width=25_000, norm=False):
