@@ -166,6 +166,11 @@ def with_unused_weight():
     return layer
 
 
+class Ranks(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight)[(x @ self.bias).argsort()]
+
+
 def packed():
     return nn.utils.rnn.pack_padded_sequence(torch.randn(3, 2, 4), [3, 2])
 
@@ -173,6 +178,7 @@ def packed():
 AWKWARD = {
     "in place": lambda: (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2)), torch.randn(3, 4)),
     "an unused weight": lambda: (with_unused_weight(), torch.randn(3, 4)),
+    "a weight that only ranks": lambda: (Ranks(4, 4), torch.randn(6, 4)),
     "frozen": lambda: (nn.Linear(4, 4).requires_grad_(False), torch.randn(3, 4)),
     "only integers": lambda: ((lambda layer: lambda x: layer(x).argmax(1))(nn.Linear(4, 4)), torch.randn(3, 4)),
     "sparse gradients": lambda: (nn.Embedding(5, 3, sparse=True), torch.tensor([1, 1, 4])),

@@ -1,5 +1,7 @@
 """Faults that two runs would share, and so agree on."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from truefit.core.state import identical
 from truefit.testing.operators.judging import Judge, has_nan
 from truefit.testing.operators.trial import GRADIENT, INPUT, LATER, OUTPUT, Key, Result, Trial
 from truefit.testing.operators.values import is_real, named_tensors
+
+_SHIFT = 100  # times the tolerance
 
 
 def shared_fault(trial: Trial, plan: Plan, result: Result, tolerance: float) -> str | None:
@@ -53,15 +57,17 @@ def _moved_by_rounding(result: Result, trained: set[str], tolerance: float) -> b
 
 
 def _matters(trial: Trial, plan: Plan, name: str, outputs: dict[Key, Tensor], tolerance: float) -> bool:
-    """A weight with no gradient is no fault if the call does not use it."""
+    """Whether a small shift either way shows in the outputs. An unused weight, or one that only ranks, is no fault."""
 
-    def shift(other: str, tensor: Tensor) -> Tensor:
+    def shift(size: float, other: str, tensor: Tensor) -> Tensor:
         if other != name or tensor.layout != torch.strided:
             return tensor
         shifts = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)
-        return tensor + shifts * (1 + tensor.abs())
+        return tensor + size * shifts * (1 + tensor.abs())
 
-    shifted = trial.run(trial.original, plan, alter=shift).values
-    return (
-        Judge(outputs, tolerance).first_difference({k: v for k, v in shifted.items() if k.kind == OUTPUT}) is not None
-    )
+    def shows(size: float) -> bool:
+        shifted = trial.run(trial.original, plan, alter=partial(shift, size)).values
+        return Judge(outputs, tolerance).first_difference({key: shifted.get(key) for key in outputs}) is not None
+
+    size = min(_SHIFT * tolerance, 1)
+    return shows(size) and shows(-size)
