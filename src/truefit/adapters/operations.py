@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from truefit.adapters import freezing
 from truefit.adapters.building import Part, build
 from truefit.adapters.errors import BadArgument, listed
-from truefit.adapters.low_rank import LowRank
+from truefit.adapters.low_rank import LowRank, weight_name
 from truefit.adapters.site import Site, check_name, sites
 from truefit.adapters.specs import Bottleneck, LoRA
 from truefit.core.errors import AdapterError, warn
@@ -70,6 +71,17 @@ def merge(model: nn.Module, *, permanent: bool = False) -> None:
         site.arrange()
     if permanent:
         _dissolve(model)
+
+
+@torch.no_grad()
+def merge_in_place(model: nn.Module) -> None:
+    """A permanent merge that needs no second copy of the weights. No target may be tied, merged or have groups."""
+    for site in sites(model).values():
+        for name, entry in site.entries.items():
+            if entry.enabled and isinstance(part := site.layer[name], LowRank):
+                weight = getattr(site.host, weight_name(site.host))
+                weight.copy_(part.adapt_weight(weight, weight))
+    _dissolve(model)
 
 
 def unmerge(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from truefit.cli import finetune
 from truefit.cli.inputs import load_task, read_plan
 from truefit.core.arguments import parse_memory
 from truefit.core.errors import ConfigError, DataError, TruefitError
@@ -20,6 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(finetune.app, name="finetune")
 
 Target = Annotated[
     str,

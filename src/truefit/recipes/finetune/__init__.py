@@ -1,0 +1,1 @@
+"""From files and a model's name to a fine-tuned model. The files are checked before torch is imported."""

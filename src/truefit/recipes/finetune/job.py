@@ -1,0 +1,93 @@
+"""A model and data that are ready for training, and the Task that the settings make of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from truefit.core.task import Task
+from truefit.optim import warmup_cosine
+from truefit.recipes.finetune.samples import Part
+from truefit.recipes.finetune.settings import Settings
+
+_FULL_RATE, _LORA_RATE, _HEAD_RATE = 5e-5, 5e-4, 1e-3
+_ENOUGH_UPDATES = 100
+_MOST_WARM_UP = 500
+
+
+@dataclass
+class Job:
+    """What either command makes of its model and data.
+
+    Attributes:
+        preprocessor: the tokenizer or image processor.
+        digest: of the data's contents.
+        head: the paths of the modules that train in full, also under LoRA.
+        classes: None for a language model.
+        loading_memory: the most that loading one sample takes for a moment, which no plan can see.
+    """
+
+    model: Any
+    preprocessor: Any
+    train: Part
+    validation: Part
+    collate: Callable[[list[Any]], Any]
+    digest: str
+    head: list[str] = field(default_factory=list)
+    classes: list[str] | None = None
+    step: Callable[[Any, Any], Tensor] | None = None
+    loading_memory: int = 0
+
+
+def with_defaults(settings: Settings, job: Job) -> Settings:
+    """Small data gets more epochs. A language model gets fewer, since it soon learns such data by heart."""
+    batch_size = settings.batch_size or (16 if job.classes else 8)
+    epochs = min(math.ceil(_ENOUGH_UPDATES / math.ceil(len(job.train) / batch_size)), 10 if job.classes else 3)
+    return settings.model_copy(
+        update={
+            "batch_size": batch_size,
+            "epochs": settings.epochs or (None if settings.steps else epochs),
+            "lr": settings.lr or (_LORA_RATE if settings.lora else _FULL_RATE),
+            "head_lr": settings.head_lr or settings.lr or _HEAD_RATE,
+            "lora_alpha": settings.lora_alpha or (settings.lora and 2.0 * settings.lora),
+        }
+    )
+
+
+def task_of(job: Job, settings: Settings) -> Task:
+    """`settings` have been through `with_defaults`."""
+    model, size = job.model, settings.batch_size or 1
+    head = {parameter for path in job.head for parameter in model.get_submodule(path).parameters()}
+
+    def optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        groups = [
+            {"params": members, "lr": rate, "weight_decay": settings.weight_decay if decays else 0.0}
+            for in_head, rate in ((False, settings.lr), (True, settings.head_lr))
+            for decays in (True, False)
+            if (members := [p for p in parameters if (p in head) == in_head and (p.ndim > 1) == decays])
+        ]
+        return torch.optim.AdamW(groups)
+
+    # BatchNorm cannot take the statistics of one row.
+    batch_norm = not settings.lora and any("BatchNorm" in type(module).__name__ for module in model.modules())
+    lone_row = batch_norm and len(job.train) > size and len(job.train) % size == 1
+    data: Any = job.train
+    return Task(
+        model,
+        DataLoader(data, size, shuffle=True, drop_last=lone_row),
+        job.validation,
+        step=job.step,
+        optimizer=optimizer,
+        scheduler=lambda optimizer, total_steps: warmup_cosine(
+            optimizer, min(total_steps // 10, _MOST_WARM_UP), total_steps
+        ),
+        batch_size=size,
+        collate=job.collate,
+        clip_norm=1.0,
+        metrics={"accuracy": lambda logits, labels: logits.argmax(-1) == labels} if job.classes else None,
+        seed=settings.seed,
+    )

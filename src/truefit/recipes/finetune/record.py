@@ -1,0 +1,78 @@
+"""finetune.json: what a run is about, so that it resumes only as the same run, and its scores."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from truefit.core.errors import CheckpointError, ConfigError
+from truefit.recipes.finetune.intake import Spool
+from truefit.recipes.finetune.settings import Settings
+from truefit.recipes.finetune.wording import shown
+
+RECORD = "finetune.json"
+_FORMAT = 1
+_WRITTEN = ("model", "adapter", "checkpoints")
+
+
+def require_own_folder(settings: Settings) -> None:
+    """Nothing of the user's may be replaced, and nothing written may be read as data at the next start."""
+    out, real = shown(settings.out), Path(os.path.realpath(settings.out))
+    if os.path.lexists(real) and not os.path.isdir(real):  # noqa: PTH112 - Path.is_dir raises without permission
+        raise ConfigError(f"--out: {out} is a file. Name a folder.")
+    for data in filter(None, (settings.data, settings.val_data)):
+        if real.is_relative_to(os.path.realpath(data)):
+            raise ConfigError(f"--out: {out} is inside the data, {shown(data)}. Name a folder outside it.")
+    for name in _WRITTEN:
+        if os.path.lexists(real / name) and not os.path.lexists(real / RECORD):
+            raise ConfigError(f"--out: {out} has a {name} that `truefit finetune` did not write. Name another folder.")
+        if Path(os.path.realpath(settings.model)).is_relative_to(real / name):
+            raise ConfigError(f"--out: {out} holds the model to start from, which would be replaced. Name another.")
+
+
+def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:
+    """The scores from before the run that `out` holds, if it is this one."""
+    try:
+        record = json.loads((out / RECORD).read_bytes())
+        then, before = dict(record["identity"]), dict(record["before"])
+        if record["format"] != _FORMAT:
+            raise ValueError(record["format"])
+        scores = {name: math.nan if value is None else float(value) for name, value in before.items()}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise ConfigError(
+            f"{shown(out / RECORD)} is damaged, or from a later truefit. Put it back, or choose another --out."
+        ) from None
+    changes = [
+        f"other {key}" if key in ("data", "weights") else f"{key} {shown(then[key])} (now {shown(now)})"
+        for key, now in identity.items()
+        if then.get(key, now) != now
+    ]
+    if changes:
+        raise ConfigError(
+            f"{shown(out)} holds a run with {', '.join(changes)}. Undo that to resume it, or choose another --out."
+        )
+    return scores
+
+
+def write_record(out: Path, about: Mapping[str, Any], **scores: Mapping[str, float]) -> None:
+    finite = {when: {k: v if math.isfinite(v) else None for k, v in found.items()} for when, found in scores.items()}
+    _write(out / RECORD, [json.dumps({"format": _FORMAT, **about, **finite}, indent=2).encode()])
+
+
+def write_skipped(out: Path, faults: Spool) -> None:
+    if len(faults) or (out / "skipped.txt").exists():
+        _write(out / "skipped.txt", faults)
+
+
+def _write(path: Path, lines: Iterable[bytes]) -> None:
+    draft = path.with_name(f".{path.name}")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(line + b"\n" for line in lines)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {shown(path)}: {error.strerror}. Put that right, and run again.") from None

@@ -1,0 +1,200 @@
+"""Reading the rows of CSV and JSONL files, as spreadsheets and scripts write them."""
+
+import csv
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from truefit.core.errors import DataError
+from truefit.recipes.finetune.folders import composed
+from truefit.recipes.finetune.intake import BadSample, Intake
+from truefit.recipes.finetune.text_files import (
+    LONGEST_LINE,
+    MOST_NESTING,
+    NAME_THE_ENCODING,
+    lines_of,
+    not_text,
+    place,
+)
+from truefit.recipes.finetune.wording import cause_of, listed, quoted, shown
+
+Row = tuple[str, dict[str, Any]]  # where it stands, and its values by `key_of` their names
+
+TABLES = (".csv", ".tsv", ".tab")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_PACKED = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    keys: list[str]
+
+
+def key_of(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", composed(name).strip().casefold())
+
+
+def refuse_other_formats(path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix in (*_WORKBOOKS, ".parquet", ".arrow"):
+        raise DataError(f"{shown(path)} is in a format that is not read. Save it as CSV, in UTF-8.")
+    if suffix in (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"):
+        raise DataError(f"{shown(path)} is in a format that is not read. Save it as plain text.")
+    if suffix in _PACKED:
+        raise DataError(f"{shown(path)} is packed. Unpack it first.")
+
+
+def find_header(path: Path, encoding: str, suits: Callable[[Collection[str]], object]) -> Header | None:
+    """The first line that has the columns wanted, under any delimiter. Those above it are a title."""
+    return next((header for header in _possible_headers(path, encoding) if suits(header.keys)), None)
+
+
+def missing_header(path: Path, encoding: str, wanted: str) -> DataError:
+    widest = None
+    for header in _possible_headers(path, encoding):
+        if cause := not_text("".join(header.keys)):
+            return DataError(f"{place(path, header.line)}: {cause}. {NAME_THE_ENCODING}")
+        if widest is None or (len(widest.keys) == 1 and len(header.keys) > 1):
+            widest = header
+    if widest is None:
+        return DataError(f"{shown(path)} is empty. It needs a header with {wanted}")
+    return DataError(f"{place(path, widest.line)} has the columns {listed(widest.keys)}. The header needs {wanted}")
+
+
+def table_rows(path: Path, encoding: str, header: Header, intake: Intake) -> Iterator[Row]:
+    keys = header.keys
+    if twice := {key for key in keys if key and keys.count(key) > 1}:
+        raise DataError(f"{place(path, header.line)} names {listed(sorted(twice))} twice. Rename one column.")
+    width = max(index for index, key in enumerate(keys, 1) if key)
+
+    def parsed(quoting: Any) -> Iterator[tuple[int, int, list[str] | csv.Error]]:
+        return _parsed(islice(lines_of(path, encoding), header.line, None), header.delimiter, quoting)
+
+    # Spreadsheets quote the cells of a file with tabs, and most scripts write quotes there as any other character.
+    unquoted = header.delimiter == "\t" and any(isinstance(row[2], csv.Error) for row in parsed(csv.QUOTE_MINIMAL))
+    for first, last, cells in parsed(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL):
+        where = place(path, header.line + first) + (f" to {header.line + last}" if last > first else "")
+        if isinstance(cells, csv.Error):
+            intake.bad(where, f"a quote is not closed, or not doubled inside a cell ({cause_of(cells)})")
+        elif cause := not_text("".join(cells)):
+            intake.bad(where, f"{cause}. {NAME_THE_ENCODING}")
+        elif any(cell.strip() for cell in cells[width:]):
+            cause = f"it has more cells than the header's {width}. Put quotes around a cell with {header.delimiter!r}"
+            intake.bad(where, cause)
+        elif any(cell.strip() for cell in cells) and not _repeats(cells, keys):
+            yield where, {key: cell for key, cell in zip(keys, cells + [""] * width, strict=False) if key}
+
+
+def json_rows(path: Path, encoding: str, intake: Intake) -> Iterator[Row]:
+    for number, line in enumerate(lines_of(path, encoding), 1):
+        if number == 1 and re.match(r"\s*(\[\s*\{|[\[{]\s*$)", line):
+            raise DataError(f"{place(path, 1)}: this is one JSON document. Write one object on each line instead.")
+        if line.strip():
+            try:
+                row = _object(line)
+            except BadSample as cause:
+                intake.bad(place(path, number), cause)
+            else:
+                yield place(path, number), row
+
+
+def text_in(row: dict[str, Any], key: str) -> str:
+    if key not in row:
+        raise BadSample(f"it has no {quoted(key)}, only {listed(row)}")
+    if row[key] is None or (isinstance(row[key], str) and not row[key].strip()):
+        raise BadSample(f"its {quoted(key)} is empty")
+    if not isinstance(row[key], str):
+        raise BadSample(f"its {quoted(key)} is not text. Write it as one string, in quotes")
+    if not_text(row[key]):
+        raise BadSample(f"its {quoted(key)} has an escape that stands for no character")
+    return row[key]
+
+
+def label_in(row: dict[str, Any], key: str) -> str:
+    """1 and 1.0 are one class: a column of whole numbers with a gap in it is often saved with points."""
+    value = row.get(key)
+    label = json.dumps(value) if isinstance(value, int | float) else text_in(row, key)
+    if isinstance(value, float) and not value.is_integer():
+        raise BadSample(f"its {quoted(key)} is {label}, and must be a name or a whole number")
+    return re.sub(r"^\s*(-?[0-9]+)\.0\s*$", r"\1", label)
+
+
+def _possible_headers(path: Path, encoding: str) -> Iterator[Header]:
+    for number, line in enumerate(islice(lines_of(path, encoding), _LINES_ABOVE_HEADER), 1):
+        headers = []
+        for delimiter in _DELIMITERS if line.strip() else ():
+            for *_, cells in _parsed([line[:100_000]], delimiter, csv.QUOTE_MINIMAL):
+                if isinstance(cells, list):
+                    headers.append(Header(number, delimiter, [key_of(cell) for cell in cells]))
+        yield from sorted(headers, key=lambda header: -len(header.keys))
+
+
+def _parsed(lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[tuple[int, int, list[str] | csv.Error]]:
+    """The first and last line of each row, and its cells or what is wrong with it."""
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    while True:
+        first, usual = reader.line_num + 1, csv.field_size_limit(LONGEST_LINE)
+        cells: list[str] | csv.Error | None
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cells = error
+        finally:
+            csv.field_size_limit(usual)  # it holds for the whole process
+        if cells is None:
+            return
+        yield first, reader.line_num, cells
+
+
+def _repeats(cells: list[str], keys: list[str]) -> bool:
+    """Files that were joined have their header again."""
+    return len(cells) == len(keys) and all(key_of(cell[:200]) == key for cell, key in zip(cells, keys, strict=True))
+
+
+def _object(line: str) -> dict[str, Any]:
+    if cause := not_text(line):
+        raise BadSample(f"{cause}. {NAME_THE_ENCODING}")
+    too_deep = BadSample(f"it is nested over {MOST_NESTING} deep, the limit")
+    try:
+        row = json.loads(line, object_pairs_hook=_keyed, strict=False)
+    except RecursionError:
+        raise too_deep from None
+    except json.JSONDecodeError as error:
+        raise BadSample(
+            f"it is not JSON, from character {error.pos + 1}: {error.msg}. Write one object a line"
+        ) from None
+    except ValueError as error:
+        raise BadSample(cause_of(error)) from None
+    if line.count("[") + line.count("{") > MOST_NESTING and _depth(row) > MOST_NESTING:
+        raise too_deep
+    if not isinstance(row, dict):
+        raise BadSample('it is no JSON object, such as {"text": "..."}')
+    return row
+
+
+def _keyed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, value in pairs:
+        if row.setdefault(key_of(name), value) != value:
+            raise BadSample(f"it has two values for {quoted(name)}")
+    return row
+
+
+def _depth(value: Any) -> int:
+    deepest, waiting = 0, deque([(value, 1)])
+    while waiting:
+        value, depth = waiting.popleft()
+        if isinstance(value, dict | list):
+            deepest = depth
+            waiting.extend((item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    return deepest

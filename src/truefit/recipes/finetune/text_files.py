@@ -1,0 +1,86 @@
+"""Turning a file into text, a bounded piece at a time."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from truefit.core.errors import DataError
+from truefit.recipes.finetune.wording import cause_of, shown
+
+LONGEST_LINE = 10_000_000
+MOST_NESTING = 64
+NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as with --encoding cp1252 for a file from Western Windows."
+
+_PIECE = 16_384
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+# A byte that cannot be decoded is read as a surrogate, so that its line can be named.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def place(path: Path, line: int) -> str:
+    return f"{shown(path)}, line {line}"
+
+
+def not_text(text: str) -> str | None:
+    """Why something that was read is no text, if it is not."""
+    if (found := _NOT_TEXT.search(text)) is None:
+        return None
+    return (
+        "it has a NUL, as binary files have" if found[0] == "\0" else "it has bytes that are not text in its encoding"
+    )
+
+
+def lines_of(path: Path, encoding: str) -> Iterator[str]:
+    """Each line, ending in "\\n" whatever the file has. Check it with `not_text`."""
+    with _opened(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line.removesuffix("\n")) > LONGEST_LINE:
+                raise DataError(
+                    f"{place(path, number)} has over {LONGEST_LINE:,} characters, the limit. Give each row a line."
+                )
+            yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
+
+
+def pieces_of(path: Path, encoding: str, remedy: str = NAME_THE_ENCODING) -> Iterator[str]:
+    """The whole text, cut where a word ends, so that the pieces have the tokens of the whole."""
+    line, rest = 1, ""
+    with _opened(path, encoding) as file:
+        while read := file.read(_PIECE):
+            if found := _NOT_TEXT.search(read):
+                line += read.count("\n", 0, found.start())
+                raise DataError(f"{place(path, line)}: {not_text(found[0])}. {remedy}")
+            line, text = line + read.count("\n"), rest + read
+            last_word = re.match(r"\S*\s+", read[::-1])
+            cut = len(text) - (last_word.end() if last_word else 0)
+            if cut:
+                yield text[:cut]
+            rest = text[cut:]
+    if rest:
+        yield rest
+
+
+@contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
+    """A byte-order mark wins over `encoding`."""
+    try:
+        if path.exists() and not path.is_file():
+            raise DataError(f"{shown(path)} is not a plain file. Name a file that can be read more than once.")
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            yield file
+    except OSError as error:
+        raise DataError(f"Cannot read {shown(path)}: {error.strerror}. Check the path and its permissions.") from None
+    except UnicodeError as error:
+        raise DataError(f"{shown(path)} is cut short, or not {encoding}: {cause_of(error)}. Save it again.") from None
