@@ -83,6 +83,7 @@ def test_what_options_and_scripts_change(texts):
     [
         ("a.csv", CLEAN + "well, yes,b\n", r"a\.csv, line 6: it has more cells"),
         ("a.csv", CLEAN + '"open,b\nnext,b\n', "line 6 to 7: a quote is not closed"),
+        ("a.csv", CLEAN + "x,#N/A\n", "line 6: its 'label' is #N/A"),
         ("a.csv", CLEAN + "no label\n", "line 6: its 'label' is empty"),
         ("a.csv", CLEAN + "x,É 1.\n", "line 6: its class 'É 1.' differs from 'é 1'"),
         ("a.csv", CLEAN.encode("cp1252"), "line 2: it has bytes .* --encoding"),

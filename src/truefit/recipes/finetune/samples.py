@@ -15,7 +15,7 @@ from truefit.core.errors import DataError
 from truefit.recipes.finetune.folders import composed
 from truefit.recipes.finetune.intake import BadSample, Intake
 from truefit.recipes.finetune.settings import Settings
-from truefit.recipes.finetune.wording import listed, quoted, shown
+from truefit.recipes.finetune.wording import listed, quoted, say, shown
 
 Indices = NDArray[np.int64]
 
@@ -71,6 +71,9 @@ class Samples:
                 f"{data} has {len(self.classes):,} classes for {counted(training, noun)}: {listed(self.classes)}. "
                 "A label must name a class that samples share. Is it the right column?"
             )
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        if lone := [name for name, number in self.classes.items() if counts[number] == 1]:
+            say(f"A class with one sample may be a slip, or a row of totals: {listed(lone)}.")
 
     def _number(self, label: str) -> int:
         if len(label) > _LONGEST_LABEL:
@@ -95,8 +98,8 @@ class Samples:
 
 def _spelling(name: str) -> str:
     """The same for names that differ as slips of typing do. Single letters may well be classes in both cases."""
-    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return name if len(name) == 1 else "".join(filter(str.isprintable, plain)).rstrip(".") or name
+    plain = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", name).split())))
+    return (plain if len(name) == 1 else plain.casefold().rstrip(".")) or name
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _PACKED = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
+_NO_VALUE = re.compile(r"NaN|#N/A|#NAME\?|#(DIV/0|VALUE|REF|NUM|NULL)!")
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ def label_in(row: dict[str, Any], key: str) -> str:
     """1 and 1.0 are one class: a column of whole numbers with a gap in it is often saved with points."""
     value = row.get(key)
     label = json.dumps(value) if isinstance(value, int | float) else text_in(row, key)
-    if isinstance(value, float) and not value.is_integer():
-        raise BadSample(f"its {quoted(key)} is {label}, and must be a name or a whole number")
+    if (isinstance(value, float) and not value.is_integer()) or _NO_VALUE.fullmatch(label.strip()):
+        raise BadSample(f"its {quoted(key)} is {label.strip()}, and must be a name or a whole number")
     return re.sub(r"^\s*(-?[0-9]+)\.0\s*$", r"\1", label)
 
 
