@@ -82,7 +82,7 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     forecast = Forecast(engine, int(budget))
     forecast.add(Demand(batch))
     forecast.take_stock(sum(batch.sizes))
-    blocks, whole_only = len(find_blocks(task.model)), name in ("resnet", "graph")
+    blocks, whole_only = len(find_blocks(task.model)), name == "resnet"
     rivals = {chosen}
     for size in {None} if whole_only else {math.ceil(batch.rows / n) if n > 1 else None for n in PIECES}:
         counts = range(blocks + 1) if whole_only else sorted({0, 1, blocks // 2, blocks})

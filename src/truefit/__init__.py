@@ -73,7 +73,7 @@ _HOMES = {
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",
 }
-_PUBLIC_MODULES = ("adapters", "data", "models", "optim", "testing")
+_PUBLIC_MODULES = ("adapters", "data", "graphs", "models", "optim", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,24 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truefit.core import tree
-from truefit.core.errors import PlanError
+from truefit.core import pyg, tree
+from truefit.core.errors import Unsplittable
+from truefit.core.graph_cut import cut_graphs
+from truefit.core.graph_sizes import GraphSizes
+from truefit.core.plan import Plan
+
+__all__ = ["Batch", "Unsplittable"]
 
 _ARRAYS = (Tensor, np.ndarray)
 _SHARED = (Number, str, bytes, type(None), np.generic, torch.dtype, torch.device)
-
-
-class Unsplittable(PlanError):
-    """A batch cannot be run in pieces exactly. `row` is where the piece that showed it starts, if one did."""
-
-    row: int | None = None
-
-    def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
-
-    def __str__(self) -> str:
-        return f"The batch cannot be split exactly: {self.cause}. {self.remedy}".strip()
 
 
 @dataclass(frozen=True)
@@ -42,13 +34,20 @@ class Batch:
 
     @cached_property
     def rows(self) -> int:
-        """The length of the batch. It differs from `samples` if `collate` drops or multiplies them."""
+        """The length of the batch; a graph is one row. It differs from `samples` if `collate` drops or adds some."""
         if self.lists is not None and self.samples is not None:
             return self.samples
         lengths = [len(array) for array in _arrays(self.data)]
         if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
             return self.samples
-        return lengths[0] if lengths else self.samples or getattr(self.data, "num_graphs", 1)
+        graphs = [batch.num_graphs for batch in pyg.graphs_in(self.data) if pyg.is_joined(batch)]
+        return next(iter([*graphs, *lengths]), self.samples or 1)
+
+    @cached_property
+    def graph_sizes(self) -> GraphSizes | None:
+        """The nodes and edges in each row, if the rows are graphs that PyG has joined."""
+        joined = [batch for batch in pyg.graphs_in(self.data) if pyg.is_joined(batch) and batch.num_graphs == self.rows]
+        return GraphSizes.of(joined) if joined else None
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -72,6 +71,23 @@ class Batch:
             return [self]
         return [self.take(slice(start, start + size)) for start in range(0, self.rows, size)]
 
+    def pieces(self, plan: Plan) -> list["Batch"]:
+        """As the plan cuts it: by its rows, and by its nodes and edges if the plan limits those."""
+        if not plan.limits_graphs or self.rows == 1:
+            return self.split(plan.micro_batch)
+        if self.graph_sizes is None:
+            raise Unsplittable(
+                "micro_nodes and micro_edges count the graphs in a PyG batch, and this batch has none to tell apart",
+                "Leave them out.",
+            )
+        runs = self.graph_sizes.runs(plan)
+        return [self.take(run) for run in runs] if runs[1:] else [self]
+
+    def is_split_by(self, plan: Plan) -> bool:
+        if plan.limits_graphs and self.graph_sizes is not None:
+            return len(self.graph_sizes.runs(plan)) > 1
+        return self.rows > (plan.micro_batch or self.rows)
+
     def on(self, device: torch.device) -> Any:
         """A copy of the data on the device. A step may change its input in place, and a batch may be run again."""
 
@@ -80,6 +96,8 @@ class Batch:
                 return leaf.to(device, copy=True)
             if isinstance(leaf, np.ndarray):
                 return leaf.copy()
+            if pyg.is_graph(leaf):
+                return pyg.mapped(lambda value: tree.map_leaves(move, value), leaf)
             return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
 
         return tree.map_leaves(move, self.data)
@@ -98,6 +116,8 @@ class Batch:
                 f"{path} has shape {tuple(value.shape)}, whose first dimension is not the batch's {self.rows} rows",
                 "Put the rows first in every tensor, and keep what all rows share in the model or the step.",
             )
+        if pyg.is_graph(value):
+            return self._cut_graphs(value, rows, path, lists)
         if _is_list_of_rows(value, self.rows, path) if self.lists is None else path in self.lists:
             lists.add(path)
             return type(value)(value[rows] if isinstance(rows, slice) else [value[row] for row in rows])
@@ -110,6 +130,20 @@ class Batch:
             f"{path} is a {type(value).__name__}, whose rows truefit cannot tell apart",
             "Have collate return tensors, in tuples, lists, mappings or dataclasses.",
         )
+
+    def _cut_graphs(self, graphs: Any, rows: slice | list[int], path: str, lists: set[str]) -> Any:
+        if pyg.is_stacked(graphs):
+            piece = copy.copy(graphs)
+            return piece.update(self._cut(graphs.to_dict(), rows, f"{path}.to_dict()", lists))
+        if not pyg.is_joined(graphs):
+            raise Unsplittable(
+                f"{path} is one graph, whose nodes pass messages to each other",
+                "Use recompute=True, or have the loader sample smaller graphs.",
+            )
+        if graphs.num_graphs != self.rows:
+            raise Unsplittable(f"{path} has {graphs.num_graphs} graphs, not one for each of the {self.rows} rows")
+        numbers = range(self.rows)
+        return cut_graphs(graphs, numbers[rows] if isinstance(rows, slice) else [numbers[row] for row in rows], path)
 
 
 def _arrays(value: Any) -> list[Any]:
@@ -125,6 +159,8 @@ def _bytes(array: Any) -> int:
 def _is_list_of_rows(value: Any, rows: int, path: str) -> bool:
     """Whether a sequence holds one item for each row, like a list of strings, and not fields, like `(x, y)`."""
     if type(value) not in (list, tuple) or len(value) != rows:
+        return False
+    if any(pyg.is_joined(graphs) and graphs.num_graphs == rows for graphs in pyg.graphs_in(value)):
         return False
     if path == "batch" and rows <= 3 and any(isinstance(item, _ARRAYS) for item in value):
         return False

@@ -19,6 +19,19 @@ class PlanError(TruefitError):
     """The Plan cannot make the same update as plain PyTorch on this Task."""
 
 
+class Unsplittable(PlanError):
+    """A batch cannot be run in pieces exactly. `row` is where the piece that showed it starts, if one did."""
+
+    row: int | None = None
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"The batch cannot be split exactly: {self.cause}. {self.remedy}".strip()
+
+
 class BudgetError(TruefitError):
     """The run does not fit in memory. `needed` is the smallest budget that works, in bytes, where it is known."""
 

@@ -19,6 +19,8 @@ class Plan:
 
     Attributes:
         micro_batch: the most rows that go through the model at once. It need not divide the batch.
+        micro_nodes: the most nodes in a piece of a batch of graphs. A graph with more is a piece by itself.
+        micro_edges: the same for edges.
         recompute: True to recompute every repeated block in the backward pass, or how many, from the first.
         layers_per_stage: blocks on each pipeline stage.
         replicas: processes that share the rows of a batch.
@@ -34,6 +36,8 @@ class Plan:
     """
 
     micro_batch: int | None = None
+    micro_nodes: int | None = None
+    micro_edges: int | None = None
     recompute: bool | int = False
     layers_per_stage: tuple[int, ...] | None = None
     replicas: int = 1
@@ -48,6 +52,8 @@ class Plan:
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
             "micro_batch": optional_whole_number("micro_batch", self.micro_batch),
+            "micro_nodes": optional_whole_number("micro_nodes", self.micro_nodes),
+            "micro_edges": optional_whole_number("micro_edges", self.micro_edges),
             "heap_limit": optional_whole_number("heap_limit", self.heap_limit),
             "check_rows": optional_whole_number("check_rows", self.check_rows),
             "replicas": whole_number("replicas", self.replicas),
@@ -88,6 +94,10 @@ class Plan:
         """Whether a process holds only a part of the model."""
         return self.processes > self.replicas or (self.shard and self.replicas > 1)
 
+    @property
+    def limits_graphs(self) -> bool:
+        return self.micro_nodes is not None or self.micro_edges is not None
+
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, **asdict(self)})
 
@@ -123,6 +133,9 @@ def describe(plan: Plan) -> str:
         parts.append(f"{plan.replicas} {'sharded ' * plan.shard}replicas")
     whole = "whole batches" if plan.replicas == 1 else "one piece on each"
     parts.append(whole if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}")
+    if plan.limits_graphs:
+        limits = {"graph": plan.micro_batch, "node": plan.micro_nodes, "edge": plan.micro_edges}
+        parts[-1] = "pieces of at most " + " or ".join(counted(most, noun) for noun, most in limits.items() if most)
     if plan.recompute:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:

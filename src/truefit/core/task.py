@@ -35,6 +35,7 @@ class Task:
         train_data: a map-style data set, a sequence, an iterable or a DataLoader.
         val_data: the same, for validation.
         loss: `loss(output, target)` for batches `(x, y)`, where `output` is `model(x)` or its `.logits`.
+            For a batch of graphs, `x` is the batch and `y` its `.y`.
             With neither `loss` nor `step`, a mapping batch goes to `model(**batch).loss`.
         step: `step(model, batch)`, which returns the loss or `(total, count)`.
         optimizer: list of trainable parameters → optimizer. Default: AdamW with a rate of 1e-3.

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from truefit.core import pyg
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.share import Share
+from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
 
 _END = object()
@@ -53,11 +55,15 @@ class Reader(Dataset[Batch]):
     ) -> None:
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
+        self._holds_graphs: bool | None = None
 
-    @property
-    def keeps_rows_apart(self) -> bool:
-        """Whether some of a batch's rows can be made without the others."""
-        return self._collate is default_collate and not self.ready_made
+    def keeps_rows_apart(self, job: Job) -> bool:
+        """Whether some of a batch's rows can be made without the others. Graphs are cut by the sizes of them all."""
+        if self._collate is not default_collate or self.ready_made:
+            return False
+        if self._holds_graphs is None:
+            self._holds_graphs = pyg.is_loaded() and self[job._replace(indices=job.indices[:1])].graph_sizes is not None
+        return not self._holds_graphs
 
     def __getitem__(self, job: Job) -> Batch:
         if (own := job.own) is not None:
@@ -83,7 +89,7 @@ class Reader(Dataset[Batch]):
     def collate(self, samples: list[Any], epoch: int, number: int) -> Batch:
         if self._collate is default_collate and not self.ready_made:
             try:
-                return Batch(default_collate(samples), len(samples))
+                return Batch(collate_with_graphs(samples), len(samples))
             except (RuntimeError, TypeError, KeyError) as error:
                 raise DataError(
                     f"The samples of batch {number + 1} of {self.name} cannot be stacked: {error}\n"

@@ -16,14 +16,14 @@ from torch.utils.data import (
     default_collate,
 )
 
-from truefit.core import tree
+from truefit.core import pyg, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import ConfigError, DataError, warn
 from truefit.core.randomness import derive_seed
 from truefit.core.share import portion
 from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
-from truefit.data import samplers
+from truefit.data import graph_data, samplers
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 
 _DEFAULT_BATCH_SIZE = 32
@@ -40,7 +40,8 @@ class Source:
     def __init__(self, task: Task, *, validation: bool = False) -> None:
         self.validation, self.replica = validation, (0, 1)
         self.name = "val_data" if validation else "train_data"
-        data = task.val_data if validation else task.train_data
+        given = task.val_data if validation else task.train_data
+        data = graph_data.as_data_set(given, shuffle=not validation)
         loader = data if isinstance(data, DataLoader) else None
         # A subclass with an __iter__ of its own does work that its settings do not show.
         opaque = loader is not None and type(loader).__iter__ is not DataLoader.__iter__
@@ -54,7 +55,7 @@ class Source:
         # None: the loader decides what a batch is, with a batch sampler or with items that are batches already.
         self.batch_size: int | None
         if loader is None:
-            self.batch_size = task.batch_size or getattr(task.train_data, "batch_size", None) or _DEFAULT_BATCH_SIZE
+            self.batch_size = task.batch_size or _own_batch_size(task.train_data) or _DEFAULT_BATCH_SIZE
         elif opaque or loader.batch_size is None:
             self.batch_size = None
         else:
@@ -67,10 +68,12 @@ class Source:
         if ready_made:
             collate = None if self._loader is None else self._loader.collate_fn
         elif loader is None:
-            collate = task.collate or _training_collate(task)
+            collate = task.collate or (_training_collate(task) if data is given else graph_data.only_graph)
         else:
             own = validation and loader.collate_fn is not default_collate
-            collate = loader.collate_fn if own else task.collate or loader.collate_fn
+            collate = (None if own else task.collate) or graph_data.collate_of(loader)
+        if not validation:
+            graph_data.warn_if_padding_counts(task.model, collate)
         self._reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
         self._repeats = self._restored = False
         self._latest: Batch | None = None  # of a training stream
@@ -103,7 +106,7 @@ class Source:
         """Batches in an epoch as the data states it, or None. An epoch still ends when the data does."""
         try:
             items = len(self._order(0) if self.indexed else self.dataset)
-        except TypeError:
+        except (TypeError, ValueError, NotImplementedError):  # the ways in which a sampler says that it has none
             return None
         return (math.floor if self.drop_last else math.ceil)(items / (self.batch_size or 1))
 
@@ -207,7 +210,7 @@ class Source:
         self._pool = self._latest = None
 
     def _own_part(self, job: Job) -> Job:
-        if self.replica[1] == 1 or not self._reader.keeps_rows_apart:
+        if self.replica[1] == 1 or not self._reader.keeps_rows_apart(job):
             return job
         return job._replace(indices=list(job.indices), own=portion(len(job.indices), *self.replica))
 
@@ -282,4 +285,9 @@ def _training_collate(task: Task) -> Callable[[Any], Any]:
     """Plain validation samples are collated as the training loader collates its own."""
     loader = task.train_data
     batching = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-    return loader.collate_fn if batching else default_collate
+    return loader.collate_fn if batching and not graph_data.samples_from_a_graph(loader) else default_collate
+
+
+def _own_batch_size(data: Any) -> int | None:
+    """To PyG, the `batch_size` of many graphs in one object is their number."""
+    return None if pyg.is_graph(data) else getattr(data, "batch_size", None)

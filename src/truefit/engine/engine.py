@@ -190,7 +190,7 @@ class Engine:
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
         scale = self.scale.value if self.plan.precision == "fp16" else 1.0
-        pieces = self.crew.deal(batch, self.plan.micro_batch)
+        pieces = self.crew.deal(batch, self.plan)
         try:
             with torch.enable_grad(), self._compiler.applied(len(pieces) == 1), self._recomputer.applied(audit=check):
                 if len(pieces) == 1:

@@ -28,7 +28,7 @@ class Evaluator:
         self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), crew=crew)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
-        self._size = plan.micro_batch
+        self._plan = plan
         self.splitter = Splitter(self._objective, plan)
         self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, crew)
 
@@ -62,7 +62,7 @@ class Evaluator:
             return totals.read(outcome), formula, None if not math.isfinite(loss) and has_no_target(formula) else loss
 
         crew = self._objective.crew
-        if len(pieces := crew.deal(batch, self._size)) == 1:
+        if len(pieces := crew.deal(batch, self._plan)) == 1:
             reading, formula, loss = crew.run(pieces[0], whole)
             totals.add(reading, formula)
         else:

@@ -19,6 +19,7 @@ from truefit.engine.probes import Prober, Traces
 from truefit.engine.split.splitter import rows_to_check
 from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
+from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
 
@@ -58,6 +59,7 @@ class Forecast:
         self._engine, self._device = engine, engine.device
         self._prober = Prober(engine, self._room)
         self._traces: dict[tuple[Demand, str], Traces] = {}
+        self._graph_traces: dict[tuple[Demand, str], GraphTraces] = {}
         self._optimizer = optimizer_memory(engine.optimizer)
         self._weights = _resident_weights(modules_of(engine.task))
         self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
@@ -65,6 +67,10 @@ class Forecast:
         self._also_held = 0
 
     def add(self, demand: Demand) -> None:
+        if (alike := next((known for known in self.demands if known.can_absorb(demand)), None)) is not None:
+            if alike.absorb(demand):
+                self._graph_traces = {key: found for key, found in self._graph_traces.items() if key[0] is not alike}
+            return
         self.demands = [*(d for d in self.demands if not demand.covers(d, validation=d.validation)), demand]
 
     def covers(self, batch: Batch | Demand, *, validation: bool) -> bool:
@@ -82,10 +88,16 @@ class Forecast:
         """The runtime's share is measured anew. `also_held` is the bytes of batches that the caller has in hand."""
         self._runtime, self._also_held = None, also_held
 
-    def trace(self, demand: Demand, plan: Plan, rows: int) -> Trace | None:
-        """The pass of so many rows, or None if it does not fit and its size cannot be told."""
+    def trace(self, demand: Demand, plan: Plan, rows: int | Load) -> Trace | None:
+        """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told."""
         probed = Plan(recompute=False if demand.validation else plan.recompute, precision=plan.precision)
-        if (key := (demand, repr(probed))) not in self._traces:
+        key = (demand, repr(probed))
+        if demand.graphs is not None:
+            if key not in self._graph_traces:
+                self._graph_traces[key], self._runtime = self._prober.trace_graphs(demand, probed), None
+            return self._graph_traces[key].of(rows if isinstance(rows, Load) else demand.graphs.most(rows))
+        assert not isinstance(rows, Load)
+        if key not in self._traces:
             self._traces[key] = self._prober.trace(demand, probed, expected=self._expected(demand, key[1]))
             self._runtime = None  # a first pass loads kernels and their buffers
         return self._traces[key].of(rows)
@@ -132,6 +144,7 @@ class Forecast:
         """For a plan that does not fit. If nothing of it could be traced, one row runs in what the machine has."""
         if (footprint := self.footprint(plan)) is None:
             self._traces = {key: traces for key, traces in self._traces.items() if traces.by_rows}
+            self._graph_traces = {key: traces for key, traces in self._graph_traces.items() if traces.conclusive}
             self._prober = Prober(self._engine, self._room, least_room=gauge.free(self._device) / 2)
             footprint = self.footprint(plan)
         return footprint
@@ -141,14 +154,8 @@ class Forecast:
         return footprint is not None and footprint.bound <= self.budget
 
     def _phases(self, demand: Demand, plan: Plan, rows: int, trained_share: float) -> list[_Phase] | None:
-        size = plan.micro_batch or rows
-        if size >= rows or demand.uncuttable:
-            passes = [(rows, False)]
-        else:
-            checked = min(rows, rows_to_check(size, plan.check_rows))
-            passes = [(max(size, checked - 1), True), (checked, False)]
         phases = []
-        for count, split in passes:
+        for count, split in _passes(demand, plan, rows):
             if (trace := self.trace(demand, plan, count)) is None:
                 return None
             live, gradients = trace.live(), trace.gradients * trained_share
@@ -201,6 +208,24 @@ class Forecast:
             if key == probed and known.validation <= demand.validation and (trace := traces.of(1))
         ]
         return min((guess for guess in guesses if guess < math.inf), default=0)
+
+
+def _passes(demand: Demand, plan: Plan, rows: int) -> list[tuple[int | Load, bool]]:
+    """What goes through the model at once, in an update and in its check, and whether it is a piece."""
+    size, graphs = min(plan.micro_batch or rows, rows), demand.graphs
+    whole = size == rows
+    if whole and graphs is not None and rows > 1:
+        whole = graphs.most(rows, plan).reaches(graphs.most(rows))
+    if whole or demand.uncuttable:
+        return [(rows, False)]
+    checked = min(rows, rows_to_check(1 if plan.limits_graphs else size, plan.check_rows))
+    if graphs is None:
+        return [(max(size, checked - 1), True), (checked, False)]
+    return [
+        (graphs.most(size, plan), True),
+        (graphs.checked(max(checked - 1, 1), plan), True),
+        (graphs.checked(checked, plan), False),
+    ]
 
 
 def workers_share(engine: Engine, sources: Sequence[Source], batch: int) -> int:

@@ -69,7 +69,7 @@ class LoggedValidation:
         return results if "loss" in series else results | {"loss": results.get("val_loss", results["loss"])}
 
     def _of_batch(self, batch: Batch, index: int, objects: Logbook) -> dict[str, _Value]:
-        pieces = batch.split(self._plan.micro_batch)
+        pieces = batch.pieces(self._plan)
         if len(pieces) == 1:
             return self._pass(batch, index, objects, watched=False)
         if self._habits is None:

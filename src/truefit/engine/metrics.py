@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefit.core import tree
+from truefit.core import graph_targets, pyg, tree
 from truefit.core.errors import ConfigError
 from truefit.core.task import Task, is_metric_object
 from truefit.engine.objective import Outcome
@@ -38,13 +38,14 @@ class Metrics:
         if outcome.output is None:
             raise ConfigError("metrics need the model's output, and step did not call model(...) exactly once.")
         target, sums = _target(outcome.data), {}
+        output = graph_targets.scored(outcome.output, outcome.data)
         for name, function in self._functions.items():
-            values = torch.as_tensor(function(outcome.output, target))
+            values = torch.as_tensor(function(output, target))
             if values.ndim:
                 sums[name] = values.cpu().double().sum().item(), float(values.numel())
             else:
-                sums[name] = self._undo_mean(name, outcome.output, target)
-        return sums, (outcome.output, target) if self._objects else None
+                sums[name] = self._undo_mean(name, output, target)
+        return sums, (output, target) if self._objects else None
 
     def add(self, reading: Reading) -> None:
         for metric in self._objects.values():
@@ -89,6 +90,8 @@ def computed(metric: Any) -> Any:
 
 
 def _target(data: Any) -> Any:
+    if pyg.is_graph(data):
+        return graph_targets.target_of(data)
     if isinstance(data, tuple | list) and len(data) == 2:
         return data[1]
     for key in ("labels", "y"):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefit.core import auxiliary
+from truefit.core import auxiliary, graph_targets, pyg
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
 from truefit.core.errors import ConfigError, DataError
@@ -71,7 +71,7 @@ class Objective:
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
         with self.computing(), self.crew.watched_by(watch), watch.active():
             with auxiliary.loss_terms(self.task.model) as terms:
-                output = self._output(inputs, watch, tolerant)
+                output = self._output(inputs, watch, tolerant, batch.data)
             registered = auxiliary.added(terms)
         return output, watch, None if registered is None else watch.formula_of_terms(registered)
 
@@ -80,6 +80,9 @@ class Objective:
         return _scalar(self.task.loss(output, target), "loss")
 
     def pair(self, data: Any) -> tuple[Any, Any]:
+        if pyg.is_graph(data):
+            graph_targets.refuse_hidden_labels(data)
+            return data, graph_targets.target_of(data)
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise DataError(
                 f"loss needs batches of the form (x, y), and this one is {_form(data)}. "
@@ -97,7 +100,7 @@ class Objective:
         output = count = None
         if self.task.loss is not None:
             inputs, target = self.pair(data)
-            output = self._output(inputs, watch, tolerant)
+            output = self._output(inputs, watch, tolerant, data)
             if watch is not None:
                 watch.strict = self.strict
             total = self.loss_of(output, target)
@@ -107,8 +110,8 @@ class Objective:
             output, total = self._own_loss(data)
         return Outcome(total, count, _logits(output), data) if self.keep_output else Outcome(total, count)
 
-    def _output(self, inputs: Any, watch: Watch | None, tolerant: bool) -> Any:
-        output = _logits(self.task.model(inputs))
+    def _output(self, inputs: Any, watch: Watch | None, tolerant: bool, data: Any) -> Any:
+        output = graph_targets.scored(_logits(self.task.model(inputs)), data)
         if watch is not None and tolerant:
             watch.forgive(output)
         elif watch is not None and (cause := watch.mixing(output)):

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from truefit.core.batch import Batch
+from truefit.core.graph_sizes import NODES
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of, weights_guarded
 from truefit.core.torch_private import faked
@@ -14,6 +15,7 @@ from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.memory import heap
+from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.trace import Trace, extend
 
@@ -46,7 +48,7 @@ class Prober:
             if (known := traces.of(rows)) is not None:
                 expected = known.peak()
             try:
-                trace = self._trace(engine, demand, rows, expected, first=not traces.by_rows)
+                trace = self._trace(engine, demand, demand.stand_in(rows), expected, first=not traces.by_rows)
             except Exception as error:
                 if is_out_of_memory(error):
                     traces.too_many = rows
@@ -59,12 +61,44 @@ class Prober:
                 traces.by_rows[rows] = trace
         if not traces.by_rows:  # the code takes whole batches only
             try:
-                if trace := self._trace(engine, demand, demand.rows, None, first=True):
+                if trace := self._trace(engine, demand, demand.stand_in(demand.rows), None, first=True):
                     traces.by_rows[demand.rows] = trace
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
         return traces
+
+    def trace_graphs(self, demand: Demand, plan: Plan) -> GraphTraces:
+        """Small graphs first, which tell whether the largest may run."""
+        assert demand.graphs is not None
+        engine, traces = self._engine.twin(plan), GraphTraces()
+        for probe in demand.graphs.probes:
+            if not self._add(engine, demand, probe, traces) and probe.graph_sizes is not None and probe.rows == 2:
+                self._add(engine, demand, probe.take([int(probe.graph_sizes.counts[:, NODES].argmax())]), traces)
+        if not traces.probes and not traces.too_large:  # the code takes whole batches only
+            self._add(engine, demand, demand.stand_in(demand.rows), traces)
+        return traces
+
+    def _add(self, engine: Engine, demand: Demand, probe: Batch, traces: GraphTraces) -> bool:
+        """False says that it does not fit."""
+        assert probe.graph_sizes is not None
+        load = Load.of(probe.graph_sizes)
+        if any(map(load.reaches, traces.too_large)):
+            return False
+        expected = known.peak() if (known := traces.of(load)) else 0
+        try:
+            trace = self._trace(engine, demand, probe, expected, first=known is None or expected <= self._room())
+        except Exception as error:
+            if probe.rows < demand.rows and is_about_shapes(error):
+                return True
+            if not is_out_of_memory(error):
+                raise
+            trace, expected = None, 0
+        if trace is not None:
+            traces.add(load, trace)
+        elif expected <= self._room():  # it takes more than the smaller ones let on
+            traces.too_large.append(load)
+        return trace is not None
 
     @staticmethod
     def _counts(demand: Demand, traces: Traces) -> Iterator[int]:
@@ -78,9 +112,11 @@ class Prober:
         ):
             yield 4
 
-    def _trace(self, engine: Engine, demand: Demand, rows: int, expected: float | None, *, first: bool) -> Trace | None:
+    def _trace(
+        self, engine: Engine, demand: Demand, piece: Batch, expected: float | None, *, first: bool
+    ) -> Trace | None:
         """None if it does not fit and cannot be faked. With nothing `expected`, faking is tried first."""
-        piece, room = demand.stand_in(rows), self._room()
+        room = self._room()
         hopeful = expected is not None and expected <= room
         trace = (self._real(engine, piece, demand, room) if hopeful else None) or self._fake(engine, piece, demand)
         if trace is None and first and (not hopeful or self._least_room > room):

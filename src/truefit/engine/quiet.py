@@ -10,6 +10,7 @@ from truefit.core.torch_private import TorchDispatchMode, argument_names, operat
 _UNIFORM = 0.6  # keeps a unit or a branch, whether the test is `u > p` or `floor(u + 1 - p)`, for any usual p
 _LOW_UNIFORM = 0.01  # picks every target, where the test is `u < p`
 _NORMAL = 0.5  # not zero, which would hide the gradient of a learned scale
+_MOST_INTEGER_DRAWS = 500  # code that draws until it likes the result would never end on a fixed one
 
 
 class Quiet(TorchDispatchMode):
@@ -28,7 +29,11 @@ class Quiet(TorchDispatchMode):
         super().__init__()
         self.low = self.silenced = False
         self.dtypes: set[torch.dtype] = set()
-        self._silence = silence
+        self._silence, self._integer_draws = silence, 0
+
+    def __enter__(self) -> Any:
+        self._integer_draws = 0
+        return super().__enter__()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(op)
@@ -64,6 +69,9 @@ class Quiet(TorchDispatchMode):
         elif name in ("randn", "normal"):
             value = given.get("mean", 0) + _NORMAL * given.get("std", 1)
         elif name in ("randint", "random"):
+            self._integer_draws += 1
+            if self._integer_draws > _MOST_INTEGER_DRAWS:
+                return
             low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
             value = low if high is None else (low + high) // 2
         elif name == "multinomial":

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from truefit.core import randomness, rounding, torch_private, tree
+from truefit.core import pyg, randomness, rounding, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers
@@ -183,8 +183,8 @@ def _replica(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, An
         result = value if isinstance(value, nn.Parameter) else convert(value)
     elif (pairs := tree.children(value)) is not None:
         result = tree.rebuild(value, [(key, _replica(child, convert, seen, depth)) for key, child in pairs])
-    elif hasattr(value, "stores") and hasattr(value, "apply"):  # a graph, whose features a block may replace
-        result = copy.copy(value).apply(lambda part: _replica(part, convert, seen, depth))
+    elif pyg.is_graph(value):
+        result = pyg.mapped(lambda part: _replica(part, convert, seen, depth), value)
     elif depth < _OBJECT_DEPTH and _is_plain_object(value):
         result = seen[id(value)] = copy.copy(value)
         if result is not value:

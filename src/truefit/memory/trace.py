@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int64]
 Amounts = NDArray[np.float64]
 
-_GROWING = ("size", "flops", "traffic", "output")
+GROWING = ("size", "flops", "traffic", "output")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Trace:
         return len(self.flops) == len(other.flops) and np.array_equal(self.born, other.born)
 
     def scaled(self, factor: float) -> "Trace":
-        return replace(self, **{name: getattr(self, name) * factor for name in _GROWING})
+        return replace(self, **{name: getattr(self, name) * factor for name in GROWING})
 
 
 def extend(traces: Mapping[int, Trace], rows: int) -> Trace:
@@ -65,7 +65,7 @@ def extend(traces: Mapping[int, Trace], rows: int) -> Trace:
     if len(alike) == 1:
         # The code takes another course for each size. Proportion overstates what does not grow, which is safe.
         return traces[most].scaled(rows / most)
-    fitted: dict[str, Any] = {name: _fit(alike, [getattr(traces[n], name) for n in alike], rows) for name in _GROWING}
+    fitted: dict[str, Any] = {name: _fit(alike, [getattr(traces[n], name) for n in alike], rows) for name in GROWING}
     return replace(traces[most], **fitted)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor
 
 from truefit.core.batch import Batch
+from truefit.core.plan import Plan
 
 T = TypeVar("T")
 Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
@@ -38,9 +39,9 @@ class Crew:
     rank, replica, size = 0, 0, 1
     joins_statistics = False
 
-    def deal(self, batch: Batch, size: int | None) -> list[Batch]:
-        """The batch in pieces of at most `size` rows, none of which spans two replicas."""
-        return batch.split(size)
+    def deal(self, batch: Batch, plan: Plan) -> list[Batch]:
+        """The batch in the plan's pieces, none of which spans two replicas."""
+        return batch.pieces(plan)
 
     def whole(self, batch: Batch, *, compare: bool = False) -> Batch:
         """With the rows that other replicas have loaded. `compare` makes sure that the ranks have the same batch."""

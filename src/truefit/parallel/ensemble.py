@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from truefit.core import randomness, torch_private, tree
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import DataError
+from truefit.core.plan import Plan
 from truefit.core.share import Share, joined, portion
 from truefit.core.state import identical
 from truefit.parallel.batch_norm import JoinedStatistics
@@ -57,13 +58,17 @@ class Ensemble(Crew):
         with self._statistics.installed(), self._shards.installed() if self._shards else nullcontext():
             yield
 
-    def deal(self, batch: Batch, size: int | None) -> list[Batch]:
+    def deal(self, batch: Batch, plan: Plan) -> list[Batch]:
         replicas = self._layout.replicas
         if batch.rows == 1 or replicas == 1:
             self.joins_statistics = False
-            return [batch.take(slice(1))] if isinstance(batch, Share) else batch.split(size)
+            return [batch.take(slice(1))] if isinstance(batch, Share) else batch.pieces(plan)
         shares = [portion(batch.rows, replica, replicas) for replica in range(replicas)]
-        size = size or len(shares[0])
+        if plan.limits_graphs:
+            dealt = [batch.take(share).pieces(plan) for share in shares if share]
+            self.joins_statistics = all(len(pieces) == 1 for pieces in dealt)
+            return [piece for pieces in dealt for piece in pieces]
+        size = plan.micro_batch or len(shares[0])
         self.joins_statistics = len(shares[0]) <= size
         return [batch.take(slice(at, min(at + size, share.stop))) for share in shares for at in share[::size]]
 

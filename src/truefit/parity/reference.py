@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from truefit.core import auxiliary
+from truefit.core import auxiliary, graph_targets, pyg
 from truefit.core.batch import Batch
 from truefit.core.devices import autocast
 from truefit.core.state import Snapshot, modules_of
@@ -62,9 +62,10 @@ class Reference:
     def _loss(self, data: Any) -> Tensor:
         task = self._task
         if task.loss is not None:
-            inputs, target = data
+            inputs, target = (data, graph_targets.target_of(data)) if pyg.is_graph(data) else data
             output = task.model(inputs)
-            return task.loss(output if isinstance(output, Tensor) else getattr(output, "logits", output), target)
+            output = output if isinstance(output, Tensor) else getattr(output, "logits", output)
+            return task.loss(graph_targets.scored(output, data), target)
         if task.step is not None:
             result = task.step(task.model, data)
             return result[0] / result[1] if isinstance(result, tuple) else result

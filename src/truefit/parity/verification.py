@@ -138,11 +138,11 @@ class _Duel:
         forecast.take_stock(sum(batch.sizes))
         plan = replace(self._plan, heap="lean")
         plain = Plan(precision=plan.precision, heap="lean")
-        least = min(batch.rows, 2 if plan.micro_batch else 1)
+        least = min(batch.rows, 2 if plan.micro_batch or plan.limits_graphs else 1)
         if any(demand.uncuttable for demand in forecast.demands):
             least = batch.rows
         for rows in _fewer(batch.rows, least):
-            split = plan.micro_batch is not None and plan.micro_batch < batch.rows
+            split = batch.is_split_by(plan)
             size = min(plan.micro_batch or rows, (rows + 1) // 2) if split and rows < batch.rows else plan.micro_batch
             if forecast.fits(plain, rows=rows) and forecast.fits(replace(plan, micro_batch=size), rows=rows):
                 break
@@ -163,7 +163,7 @@ class _Duel:
     def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
-        quiet = Quiet(silence=self._replay is not None or batch.rows > (engine.plan.micro_batch or batch.rows))
+        quiet = Quiet(silence=self._replay is not None or batch.is_split_by(engine.plan))
         quiet.low = low
 
         def plain(epsilon: float = 0, factor: float = 1) -> float:

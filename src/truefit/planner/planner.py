@@ -11,6 +11,7 @@ from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
+from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.engine.forecast import Forecast
@@ -96,14 +97,29 @@ class Planner:
 
     def _shapes(self, *, unchecked: bool) -> Iterator[Plan]:
         """The plans without recomputation, from the plainest on."""
-        for size in self._sizes():
+        for cut in self._cuts():
+            size = cut.micro_batch
             checks: tuple[int | None, ...] = (None,) if size is None or size > 2 else (None, 2)
             if unchecked:
                 checks = (1,) if size == 1 else ()
             for check_rows in checks:
                 # A pooled heap is never slower than the usual one, which has its place in the plain plan alone.
                 for kind in self._heaps if size is None else self._heaps[-2:]:
-                    yield replace(self._base, micro_batch=size, check_rows=check_rows, heap=kind)
+                    yield replace(cut, check_rows=check_rows, heap=kind)
+
+    def _cuts(self) -> list[Plan]:
+        """The ways to cut a batch, from none to the smallest pieces. Pieces of graphs have limits of their own."""
+        demand, cuts = self._main_demand(), []
+        for size in self._sizes():
+            cut = replace(self._base, micro_batch=size)
+            if demand.graphs is None or size is None or size >= demand.rows:
+                cuts.append(cut)
+            else:
+                cuts += [replace(cut, micro_nodes=n, micro_edges=e) for n, e in demand.graphs.limits(size)]
+        return cuts
+
+    def _main_demand(self) -> Demand:
+        return max(self._forecast.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
 
     def _sizes(self) -> list[int | None]:
         """Sizes that cut the batch into pieces nearly alike, each about two thirds of the one before."""
@@ -169,13 +185,13 @@ class Planner:
         return self._options[plan]
 
     def _seconds(self, plan: Plan, footprint: Footprint | None) -> float:
-        demand = max(self._forecast.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
-        pieces = math.ceil(demand.rows / (plan.micro_batch or demand.rows))
-        size = math.ceil(demand.rows / pieces)
-        if (trace := self._forecast.trace(demand, plan, size)) is None:
+        demand = self._main_demand()
+        size = math.ceil(demand.rows / math.ceil(demand.rows / (plan.micro_batch or demand.rows)))
+        pieces, piece = (demand.rows / size, size) if demand.graphs is None else demand.graphs.usual(plan)
+        if (trace := self._forecast.trace(demand, plan, piece)) is None:
             return 0.0
         pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
-        seconds = speed.estimate(trace, demand.rows / size, plan, self._engine.device, pressure)
+        seconds = speed.estimate(trace, pieces, plan, self._engine.device, pressure)
         return seconds * (_SECOND_FORWARD if pieces > 1 and self._forecast.two_passes else 1)
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
@@ -224,10 +240,10 @@ class Planner:
 
     def _leanest(self) -> list[Plan]:
         """The plans that take the least memory: first with the split checked, then unchecked."""
-        size = self._sizes()[-1]
-        checks = (2, 1) if size == 1 else (None,)
+        cut = self._cuts()[-1]
+        checks = (2, 1) if cut.micro_batch == 1 else (None,)
         recomputes = (False, True) if self._blocks else (False,)
-        shape = replace(self._base, micro_batch=size, heap=self._heaps[-1])
+        shape = replace(cut, heap=self._heaps[-1])
         return [replace(shape, check_rows=rows, recompute=recompute) for rows in checks for recompute in recomputes]
 
     def _training_rows(self) -> int:

@@ -53,7 +53,10 @@ def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pres
 
 def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
     """Seconds for the batch, from the fastest of some passes of one piece. The first only warms up."""
-    engine, piece = engine.twin(plan), batch.split(plan.micro_batch)[0]
+    engine, pieces = engine.twin(plan), batch.pieces(plan)
+    piece, stretch = pieces[0], batch.rows / pieces[0].rows
+    if batch.graph_sizes is not None:  # pieces of graphs differ, so one of the mean size stands for them
+        piece, stretch = min(pieces, key=lambda p: abs(sum(p.sizes) * len(pieces) - sum(batch.sizes))), len(pieces)
     split, times = piece.rows < batch.rows, list[float]()
     heap.release(engine.device)
     with trial(engine), heap.set_to(engine.device, plan.heap):
@@ -68,4 +71,4 @@ def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
             if engine.rehearse(piece, watched=split, audit=False):
                 synchronize(engine.device)
                 times.append(time.perf_counter() - start)
-    return min(times, default=float("inf")) * batch.rows / piece.rows
+    return min(times, default=float("inf")) * stretch

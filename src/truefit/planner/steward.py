@@ -175,7 +175,7 @@ class Steward:
             with self._planning() as (forecast, planner):
                 batch = self._survey(forecast)
                 lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
-                if batch is not None and (plan.micro_batch or batch.rows) < batch.rows and forecast.fits(lean):
+                if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
                     planner.learn_method(batch, plan)
                 if not forecast.fits(plan):
                     if not forecast.fits(lean):

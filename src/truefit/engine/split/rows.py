@@ -127,6 +127,10 @@ def is_statistic(name: str, tensor: Tensor) -> bool:
     return name in (_STATISTICS if tensor.is_floating_point() else _EXTREMES)
 
 
+def is_elementwise(name: str) -> bool:
+    return name in _ELEMENTWISE or _is_pointwise(name)
+
+
 def follow(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sources: list[tuple[Tensor, Rows]], result: Tensor
 ) -> tuple[Layout, bool]:
@@ -161,7 +165,7 @@ def follow(
         for source, mark in sources
     ]
     layout = Layout.FIRST if any(aligned) and name != "einsum" else Layout.UNKNOWN
-    if name in _ELEMENTWISE or _is_pointwise(name):
+    if is_elementwise(name):
         return layout, all(aligned) or all(source.shape == result.shape for source, _ in sources)
     if name in _FIRST_ARGUMENT_ONLY:
         return layout, all(aligned) and subject and (len(sources) == 1 or name == "pairwise_distance")

@@ -41,7 +41,7 @@ class Splitter:
         self._restudied: int | None = None
         self._start = 0
         self._refusal: Unsplittable | None = None
-        self._check_rows = plan.check_rows
+        self._check_rows, self._plan, self._uneven_checked = plan.check_rows, plan, False
         self._ways_out = _WAYS_OUT if plan.replicas == 1 or plan.micro_batch else _WAYS_OUT_OF_REPLICAS
         self.checks = self._refusals = 0
 
@@ -67,7 +67,10 @@ class Splitter:
     def check_if_due(self, batch: Batch, pieces: list[Batch], gradients: Gradients | None, scale: float = 1.0) -> None:
         # A piece of one row is a case of its own, since squeeze() drops its first dimension.
         size, single = pieces[0].rows, any(piece.rows == 1 for piece in pieces)
-        self._due |= single and not self._single_checked
+        size = 1 if self._plan.limits_graphs else size  # graphs may be large, so the check takes the fewest
+        graphs = batch.graph_sizes
+        uneven = graphs is not None and graphs.uneven
+        self._due |= (single and not self._single_checked) or (uneven and not self._uneven_checked)
         if not self._due:
             return
         batch = self.method.objective.crew.whole(batch)
@@ -75,7 +78,9 @@ class Splitter:
         cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
             try:
-                self._due = not any(check(self.method, s, cut, gradients, scale) for s in self._samples(batch, rows))
+                shown = graphs and check(self.method, batch.take(graphs.unequal_few(rows)), cut, gradients, scale)
+                runs = (check(self.method, s, cut, gradients, scale) for s in self._samples(batch, rows))
+                self._due = not (any(runs) or shown)
             except Exception as error:
                 if rows > size and is_out_of_memory(error):
                     self._check_rows = rows = rows - 1
@@ -86,10 +91,11 @@ class Splitter:
                     raise
             else:
                 self._single_checked |= single
+                self._uneven_checked |= uneven
                 self.checks += not self._due and not self.method.tolerant
                 return
         self.method.study(None)
-        self._due, self._single_checked = False, True
+        self._due, self._single_checked, self._uneven_checked = False, True, True
         if not self.unchecked and not self.method.tolerant:
             self.unchecked = True
             warn("The split is unchecked: two rows do not fit in memory together. Run verify on a larger machine.")
@@ -133,6 +139,8 @@ class Splitter:
         room = batch.rows - rows + 1
         first = min(self._start, room - 1)
         starts = [(first + offset) % room for offset in range(0, room, max(1, -(-room // _MOST_SAMPLES)))]
+        if batch.graph_sizes is not None:
+            return [batch.take(run) for run in batch.graph_sizes.for_check(starts, rows, self._plan)]
         return [batch.take(slice(start, start + rows)) for start in starts]
 
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from truefit.core import torch_private, tree
+from truefit.core import pyg, torch_private, tree
 from truefit.core.batch import Unsplittable
+from truefit.engine.split import graph_rows
 from truefit.engine.split import rows as rules
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import SLOT, Call, Formula, Given, Node, Reduction
@@ -50,12 +51,17 @@ class Watch(TorchFunctionMode):
         self._branches: list[tuple[Node, bool]] = []
         self._counts = counts or Counts()
         self._escape: str | None = None
+        self._graph_sizes: set[int] | None = None  # the numbers of nodes and edges that Python has seen
         for leaf in tree.leaves(data):
             if isinstance(leaf, Tensor):
                 if leaf.ndim and len(leaf) == rows:
                     self._mark(leaf, Rows(Layout.FIRST))
                 elif leaf.ndim and len(leaf) > 1:
                     self._mark(leaf, Rows(Layout.UNKNOWN))
+            elif pyg.is_graph(leaf):
+                self._graph_sizes = {*(self._graph_sizes or ()), *graph_rows.stated_sizes(leaf)}
+                for tensor, mark in graph_rows.marks(leaf):
+                    self._mark(tensor, mark)
             elif hasattr(leaf, "to_dict"):
                 for tensor in tree.tensors(leaf.to_dict()):
                     self._mark(tensor, Rows(Layout.UNKNOWN))
@@ -112,12 +118,19 @@ class Watch(TorchFunctionMode):
             divisor = mark.node if isinstance(mark, _Scalar) else Given(count, declared=True)
             node = Call(torch.div, ((SLOT, SLOT), {}), [node, divisor], in_place=False)
         terms = None if registered is None else self._node_of_terms(registered)
-        formula = Formula(node, divisor, self._branches, self._counts.values, self._rows, terms)
+        formula = Formula(node, divisor, self._branches, self._counted(), self._rows, terms)
         formula.mixed = formula.mixed or self._escape
         return formula
 
     def formula_of_terms(self, registered: Tensor) -> Formula:
-        return Formula(self._node_of_terms(registered), None, self._branches, self._counts.values, self._rows)
+        return Formula(self._node_of_terms(registered), None, self._branches, self._counted(), self._rows)
+
+    def _counted(self) -> set[float]:
+        values, sizes = self._counts.values, self._graph_sizes
+        if not sizes:
+            return values
+        # Beside a count of 0, a 1 may be `max(count, 1)`, and graphs have many a size of 1 that it could pass for.
+        return values | (sizes - {1} if 0 in values | sizes else sizes)
 
     def _node_of_terms(self, registered: Tensor) -> Node:
         if isinstance(mark := self._read(registered), Rows):
@@ -175,6 +188,10 @@ class Watch(TorchFunctionMode):
         learned = any(mark.learned for _, mark in sources) or any(isinstance(a, nn.Parameter) for a in args)
         learned = result.requires_grad or (learned and result.is_floating_point())
 
+        of_graphs = self._graph_sizes is not None
+        if of_graphs and not mixed and graph_rows.stretches_one_row(name, loss is not None, sources):
+            mixed = f"{_here(name)} spreads one row over others, as after pooling with no size=batch.num_graphs"
+
         count: float | None = None
         reduces = (crosses and name in rules.SUMS) or (
             rules.sums_products(name, result, strict=self.strict) and not single
@@ -201,6 +218,8 @@ class Watch(TorchFunctionMode):
         layout, known = rules.follow(name, args, kwargs, sources, result)
         if loss is not None and loss["reduction"] == "none":
             known = all(mark.layout is Layout.FIRST for _, mark in sources)
+        if of_graphs and graph_rows.passes_messages(name, args, sources):
+            layout = Layout.FIRST
         if not mixed and crosses and rules.is_statistic(name, result if name == "cumsum" else tensor):
             mixed = f"{_here(name)} works across the rows of the batch"
         elif not mixed and name == "embedding" and kwargs.get("scale_grad_by_freq"):
@@ -248,6 +267,10 @@ class Watch(TorchFunctionMode):
 
     def _escaped(self, mark: Rows | _Scalar, value: Any) -> Any:
         """Notes a value that left torch. What Python does with it cannot be watched."""
+        # An order of all nodes or edges, as EdgePooling takes, breaks its ties by what else is in the batch.
+        listed = self._graph_sizes is not None and hasattr(value, "__len__")
+        if listed and not self._tolerant and isinstance(mark, Rows) and mark.mixed:
+            raise Unsplittable(mark.mixed)
         if self.strict:
             self._escape = f"the loss reads a tensor into Python, at {_place()}"
         if isinstance(mark, _Scalar):
@@ -259,7 +282,12 @@ class Watch(TorchFunctionMode):
         return value
 
     def _measured(self, picked: Tensor) -> None:
-        """Notes how many rows a mask picked."""
+        """Notes how many rows a mask picked, or how many nodes or edges there are."""
+        if self._graph_sizes is not None:
+            if not graph_rows.called_by_a_layer():
+                self._counts.measured = True
+                self._graph_sizes.update(graph_rows.sizes_shown_by(picked, self._read(picked)))
+            return
         self._counts.measured = True
         if not self._inside_model():  # there, some expert's share of the rows would match any small constant
             self._counts.values.update((*picked.shape[:1], picked.numel()))
