@@ -18,6 +18,7 @@ import torch.distributed as dist
 from tests.parallel.layouts import REPLICAS, SHARDS, STAGES
 from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, points
 from truefit import Callback, ConfigError, Plan, PlanError, Trainer, WorkerError, find_plan, verify
+from truefit.cli.inputs import load_task
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -87,6 +88,21 @@ def test_find_plan_and_verify_leave_the_model_alone():
     assert plan.processes == 2
     assert (report := verify(task, plan)), report
     assert_same_state(task.model, mlp())
+
+
+def test_the_command_keeps_a_files_globals_and_returns_parameters_outside_the_model(tmp_path):
+    (file := tmp_path / "my-train.py").write_text(
+        "from tests.support import *\n"
+        "model, scale = mlp(), torch.ones(3, dtype=torch.float64, requires_grad=True)\n"
+        "def loss(output, target):\n"
+        "    return F.cross_entropy(output * scale, target) + sum(p.square().sum() for p in model.parameters())\n"
+        "task = make_task(model, loss=loss, optimizer=lambda parameters: sgd([*parameters, scale]))\n"
+    )
+    results = []
+    for plan in (Plan(), REPLICAS):
+        run = fit(task := load_task(f"{file}:task"), plan)
+        results.append((task.model.state_dict(), run.optimizer.param_groups[0]["params"][-1]))
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-10)
 
 
 class Broken(Exception):

@@ -54,17 +54,20 @@ def test_a_lightning_style_module_with_torchmetrics(on_ranks, plan):
             def validation_step(self, batch, index):
                 super().validation_step(batch, index)
                 self.rows.update(len(batch[1]))
-                self.log("rows", self.rows)
+
+            def on_validation_epoch_end(self):
+                self.log("rows", self.rows.compute())
+                self.validations += 1
 
         module = Module()
-        module.rows = torchmetrics.SumMetric()
+        module.rows, module.validations = torchmetrics.SumMetric(), 0
         task = make_task(module.net, points(17), optimizer=lambda ps: torch.optim.SGD(ps, lr=0.1, momentum=0.9))
         expected, _ = plain_loop(task)
         run = fit(module, plan)
         assert_same_state(module.net, expected, 1e-9)
         x, y = torch.utils.data.default_collate(points(11, seed=5))
         assert run.metrics["val_loss"] == pytest.approx(F.cross_entropy(expected(x), y).item(), rel=1e-9)
-        assert run.metrics["rows"] == 11
+        assert (run.metrics["rows"], module.validations) == (11, 1)
 
     on_ranks(plan, train)
 
@@ -101,6 +104,8 @@ def test_ranks_start_from_the_model_of_rank_0_and_must_have_the_same_data(on_ran
         loader = DataLoader(points(), 5, sampler=DistributedSampler(points()))
         with pytest.raises(DataError, match="DistributedSampler"):
             fit(make_task(data=loader, shuffle=None), REPLICAS)
+        with pytest.raises(DataError, match="DistributedSampler"):
+            Trainer(device="cpu").evaluate(make_task(val_data=loader), REPLICAS)
 
     on_ranks(REPLICAS, train)
 
@@ -137,6 +142,57 @@ def test_what_a_callback_changes_on_rank_0_reaches_the_others(on_ranks):
     assert [result[1:] for result in results] == [(3, 3), (3, 0)]
     for model, _, _ in results:
         assert_same_state(model, expected, 1e-10)
+
+
+@pytest.mark.parametrize("plan", [REPLICAS, Plan(layers_per_stage=(1, 1))], ids=str)
+def test_a_callback_may_anneal_the_loss_and_the_data_and_reset_statistics(on_ranks, plan):
+    class Shifted(Noisy):
+        def __getitem__(self, index):
+            return self.rows[index][0] + self.options["shift"], self.rows[index][1]
+
+    def train(plan):
+        class Anneal(Callback):
+            def on_update(self, run):
+                nonlocal temperature
+                temperature *= 2
+                data.options["shift"] += 1
+                run.model[2][1].reset_running_stats() if run.steps == 3 else None
+
+        temperature, data = 1.0, Shifted()
+        data.options = {"shift": 0}
+        task = make_task(mlp(norm=True), data, loss=lambda output, y: F.cross_entropy(output / temperature, y))
+        fit(task, plan, max_steps=4, callbacks=[Anneal()])
+        return task.model
+
+    assert_same_state(on_ranks(plan, lambda: train(plan))[1], train(Plan()), 1e-10)
+
+
+def test_a_copy_that_a_callback_takes_is_a_plain_model_or_refused(on_ranks):
+    class Keep(Callback):
+        def on_update(self, run):
+            self.model, self.state = copy.deepcopy(run.model), run.model.state_dict()
+
+    def train():
+        fit(make_task(mlp(norm=True), points(7)), REPLICAS, callbacks=[keep := Keep()])
+        with pytest.raises(ConfigError, match="Keep.on_update takes the model's state_dict"):
+            fit(make_task(), SHARDS, callbacks=[Keep()])
+        return dist.get_rank() or any("forward" in vars(module) for module in keep.model.modules())
+
+    assert on_ranks(REPLICAS, train)[0] is False
+
+
+@pytest.mark.parametrize("plan", [REPLICAS, STAGES], ids=str)
+def test_a_data_set_with_a_generator_of_its_own(on_ranks, plan):
+    class Drawing(Noisy):
+        def __getitem__(self, index):
+            return torch.randn(4, generator=self.generator).double(), self.rows[index][1]
+
+    def train(plan):
+        (data := Drawing()).generator = torch.Generator().manual_seed(0)
+        fit(task := make_task(data=data), plan)
+        return task.model
+
+    assert_same_state(on_ranks(plan, lambda: train(plan))[0], train(Plan()), 1e-10)
 
 
 def test_a_callback_cannot_change_weights_that_rank_0_lacks(on_ranks):

@@ -181,6 +181,17 @@ def test_batch_norm_has_the_statistics_of_the_whole_batch(on_ranks, plan, loss):
     on_ranks(plan, lambda: assert_trains_like_plain_loop(make_task(model, loss=loss), plan).steps)
 
 
+@pytest.mark.parametrize("plan", [REPLICAS, Plan(layers_per_stage=(1, 1))], ids=str)
+def test_sync_batch_norm(on_ranks, plan):
+    expected, _ = plain_loop(make_task(mlp(norm=True)))
+
+    def train():
+        fit(task := make_task(nn.SyncBatchNorm.convert_sync_batchnorm(mlp(norm=True))), plan)
+        assert_same_state(task.model, expected, 1e-9)
+
+    on_ranks(plan, train)
+
+
 def test_batch_norm_carries_gradients_to_a_replica_with_no_target(on_ranks):
     data = [(x, y if number >= 3 else torch.tensor(-100)) for number, (x, y) in enumerate(points(6))]
     on_ranks(REPLICAS, lambda: assert_trains_like_plain_loop(make_task(mlp(norm=True), data), REPLICAS).steps)
@@ -301,10 +312,27 @@ class Counting(TiedModel):
             return super().forward(tokens) * (1 + len(calls))
 
 
+class WarmingUp(TiedModel):
+    def __init__(self, *, buffer):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0)) if buffer else setattr(self, "calls", 0)
+
+    def forward(self, tokens):
+        output = self.head(self.blocks[1](self.blocks[0](self.embedding(tokens) * (1 + min(self.calls, 5)))))
+        self.calls = self.calls + 1
+        return output
+
+
 class GlobalNorm(torch.optim.SGD):
     def step(self):
         nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1)
         super().step()
+
+
+def clipping_in_a_hook(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(parameters, 1e-3) and None)
+    return optimizer
 
 
 def tied_task(kind=TiedModel, **options):
@@ -322,6 +350,9 @@ def tied_task(kind=TiedModel, **options):
         (lambda: tied_task(SideChannel), STAGES, "'blocks.0' makes or changes"),
         (lambda: tied_task(Looped), STAGES, "'blocks.0' runs again after 'blocks.1'"),
         (lambda: tied_task(Counting), STAGES, "state in Python"),
+        (lambda: tied_task(partial(WarmingUp, buffer=True)), STAGES, "the buffer 'calls' changes on a later stage"),
+        (lambda: tied_task(partial(WarmingUp, buffer=False)), STAGES, "the attribute 'calls' changes on a later"),
+        (lambda: tied_task(optimizer=clipping_in_a_hook), STAGES, "A hook of the optimizer changes gradients"),
         (lambda: tied_task(optimizer=GlobalNorm), SHARDS, "GlobalNorm cannot be used"),
     ],
 )

@@ -156,6 +156,12 @@ def build_optimizer(task: Task) -> Optimizer:
     return optimizer
 
 
+def outside_parameters(task: Task, optimizer: Optimizer) -> list[Tensor]:
+    """Those that the optimizer trains beside the model's."""
+    own = set(task.model.parameters())
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter not in own]
+
+
 def build_scheduler(task: Task, optimizer: Optimizer, total_steps: Callable[[], int]) -> Any:
     """The task's scheduler, or None. `total_steps` is called only if the scheduler asks: it may read the data."""
     if task.scheduler is None:

@@ -160,6 +160,10 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
     """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks

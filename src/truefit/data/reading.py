@@ -13,6 +13,7 @@ from truefit.core import pyg
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
+from truefit.core.reach import generators_in
 from truefit.core.share import Share
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
@@ -55,15 +56,18 @@ class Reader(Dataset[Batch]):
     ) -> None:
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
-        self._holds_graphs: bool | None = None
+        self._rows_apart: bool | None = None
 
     def keeps_rows_apart(self, job: Job) -> bool:
         """Whether some of a batch's rows can be made without the others. Graphs are cut by the sizes of them all."""
         if self._collate is not default_collate or self.ready_made:
             return False
-        if self._holds_graphs is None:
-            self._holds_graphs = pyg.is_loaded() and self[job._replace(indices=job.indices[:1])].graph_sizes is not None
-        return not self._holds_graphs
+        if self._rows_apart is None:
+            # A generator of the data set's own would give each replica the same draws.
+            self._rows_apart = not generators_in(self.dataset) and not (
+                pyg.is_loaded() and self[job._replace(indices=job.indices[:1])].graph_sizes is not None
+            )
+        return self._rows_apart
 
     def __getitem__(self, job: Job) -> Batch:
         if (own := job.own) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of
 from truefit.core.structure import find_blocks
-from truefit.core.task import Task, build_optimizer
+from truefit.core.task import Task, build_optimizer, outside_parameters
 from truefit.engine.compiling import Compiler, modules_to_compile
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
@@ -26,7 +27,7 @@ from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.splitter import Splitter
 from truefit.parallel.crew import ALONE, Again, Crew
 from truefit.parallel.layout import stages_of_blocks
-from truefit.parallel.optimizers import fit_to_share
+from truefit.parallel.optimizers import fit_to_share, hooks_watched
 
 
 class Engine:
@@ -53,6 +54,9 @@ class Engine:
             fit_to_share(self.optimizer)
         self._schedule = Schedule(task, self.optimizer, total_steps)
         self.gradients = Gradients(task.model, self.optimizer, crew)
+        if crew.size > 1:  # under torchrun, each rank has made its own
+            for parameter in outside_parameters(task, self.optimizer):
+                parameter.data.copy_(crew.gather(parameter.data)[0])
         self.scale = LossScale()
         self.steps, self.checked = 0, False
         self._modules = modules_of(task)
@@ -129,7 +133,8 @@ class Engine:
         try:
             while True:
                 self.gradients.clear()
-                done, loss = self._attempt(batch, start, check)
+                with self.crew.installed():
+                    done, loss = self._attempt(batch, start, check)
                 if done:
                     break
                 start.restore()
@@ -146,7 +151,8 @@ class Engine:
         """Clips the gradient, and steps the optimizer and the scheduler."""
         if self.task.clip_norm is not None:
             self.gradients.clip(self.task.clip_norm)
-        self.optimizer.step()
+        with hooks_watched(self.optimizer) if self.plan.is_spread else nullcontext():
+            self.optimizer.step()
         self.steps += 1
         if self.plan.precision == "fp16":
             self.scale.succeed()
@@ -181,7 +187,8 @@ class Engine:
 
     def evaluate(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         self.gradients.clear()
-        return self._evaluator.run(batches)
+        with self.crew.installed():
+            return self._evaluator.run(batches)
 
     def end_epoch(self, metrics: dict[str, Any] | None) -> None:
         """`metrics` are those of the epoch's validation, if it had one."""

@@ -47,8 +47,8 @@ class Evaluator:
                 try:
                     if self._logged is not None:
                         return self._logged.run(batches)
-                    for batch in batches():
-                        self._add(batch, totals)
+                    for number, batch in enumerate(batches()):
+                        self._add(batch if number else self._objective.crew.whole(batch, compare=True), totals)
                     return totals.results()
                 except Exception as error:
                     if not totals.splitting and not isinstance(error, Again):

@@ -13,6 +13,7 @@ from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
 from truefit.core.errors import warn
 from truefit.core.plan import Plan
+from truefit.core.recipe.hooks import defines
 from truefit.core.recipe.logbook import Entry, Logbook
 from truefit.core.recipe.steps import Recipe
 from truefit.core.state import Buffers, weights_guarded
@@ -58,12 +59,15 @@ class LoggedValidation:
             _note_objects(book := recipe.call_hook(name), objects)
             return {name: float(entry.value) for name, entry in book.entries.items()}
 
+        def on_lead(name: str) -> dict[str, float]:
+            return crew.lead(lambda: hook(name), changing=name) if defines(recipe.module, name) else {}
+
         with recipe.undone_on_failure():
-            opening = crew.lead(lambda: hook("on_validation_epoch_start"))
+            opening = on_lead("on_validation_epoch_start")
             for index, batch in enumerate(batches()):
-                for name, value in self._of_batch(crew.whole(batch), index, objects).items():
+                for name, value in self._of_batch(crew.whole(batch, compare=index == 0), index, objects).items():
                     series.setdefault(name, []).append(value)
-            closing = crew.lead(lambda: hook("on_validation_epoch_end"))
+            closing = on_lead("on_validation_epoch_end")
         results: dict[str, Any] = {"loss": math.nan} | {name: _reduced(values) for name, values in series.items()}
         results |= opening | closing | crew.lead(lambda: _computed(objects))
         return results if "loss" in series else results | {"loss": results.get("val_loss", results["loss"])}

@@ -1,8 +1,8 @@
 """A Task's metrics, added up so that every validation row counts once."""
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truefit.core import graph_targets, pyg, tree
 from truefit.core.errors import ConfigError
+from truefit.core.reach import reachable
 from truefit.core.task import Task, is_metric_object
 from truefit.engine.objective import Outcome
 from truefit.engine.split.formula import Reduction
@@ -80,13 +81,21 @@ class Metrics:
 
 
 def computed(metric: Any) -> Any:
-    """It has seen every row, so torchmetrics must not add in what it has on the other ranks."""
-    with ExitStack() as stack:
-        for part in metric.modules() if isinstance(metric, torch.nn.Module) else (metric,):
-            if hasattr(part, "distributed_available_fn"):
-                stack.callback(setattr, part, "distributed_available_fn", part.distributed_available_fn)
-                part.distributed_available_fn = lambda: False
+    with unsynced([metric]):
         return tree.map_tensors(Tensor.tolist, metric.compute())
+
+
+@contextmanager
+def unsynced(roots: list[Any]) -> Iterator[None]:
+    """Metric objects see every row, so torchmetrics must not wait for the other ranks to add in theirs."""
+    found = [*roots, *(slot.get() for slot in reachable(roots).values())]
+    modules = {part for value in found if isinstance(value, torch.nn.Module) for part in value.modules()}
+    with ExitStack() as stack:
+        for part in modules:
+            if "distributed_available_fn" in vars(part):
+                stack.callback(setattr, part, "distributed_available_fn", part.distributed_available_fn)
+                vars(part)["distributed_available_fn"] = bool  # False, and it can be copied and pickled
+        yield
 
 
 def _target(data: Any) -> Any:

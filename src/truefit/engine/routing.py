@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -14,18 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from truefit.core import auxiliary, tree
+from truefit.core import auxiliary, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.batch import Batch
 from truefit.core.errors import PlanError
 from truefit.core.randomness import RandomState
-from truefit.core.state import Snapshot, modes_kept, modules_of, weights_guarded
+from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, modules_of, weights_guarded
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.torch_private import TorchDispatchMode, operator_name, storages, written_arguments
 from truefit.engine.demand import Demand
 from truefit.engine.failures import is_about_shapes
 from truefit.engine.objective import Objective
 from truefit.engine.quiet import Quiet
+from truefit.engine.split.leftovers import spoiled
 from truefit.memory.ledger import flops_of
 from truefit.parallel.holdings import Originals
 from truefit.parallel.route import Call, Leg, Origin, Route
@@ -70,10 +72,31 @@ def _follow(objective: Objective, originals: Originals, sample: Batch, validatio
             stack.enter_context(forward_replaced(block, origins.wrap(name, block, block.forward)))
         with origins, saved_tensors_hooks(origins.note_kept, origins.unpack):
             loss = objective.run(sample).loss().item()
+        origins.note_writes()
+        late = origins.late_attributes()
         random = origins.permuted or RandomState.capture().host_draws_since(start)
     nbytes = max(sum(sample.sizes), sample.rows)
     known = None if random or not math.isfinite(loss) else loss
-    return Route(origins.legs, sample.rows, nbytes, origins.roaming, known, validation)
+    read = next(
+        (name for name, spoil in late if _is_read(objective, originals, sample, validation, spoil, known)), None
+    )
+    return Route(origins.legs, sample.rows, nbytes, origins.roaming, known, validation, read)
+
+
+def _is_read(
+    objective: Objective,
+    originals: Originals,
+    sample: Batch,
+    validation: bool,
+    spoil: Callable[[], Any],
+    loss: float | None,
+) -> bool:
+    with quiet_trial(objective, validation=validation), Streamed(originals), torch.no_grad():
+        spoil()
+        try:
+            return loss is not None and not math.isclose(objective.run(sample).loss().item(), loss, rel_tol=1e-3)
+        except Exception:  # no real run has such values
+            return False
 
 
 class Streamed(TorchDispatchMode):
@@ -108,9 +131,31 @@ class _Origins(Streamed):
         self._buffers = {s: name for name, buffer in model.named_buffers() for s in storages(buffer)}
         self._origins: WeakKeyDictionary[torch.UntypedStorage, frozenset[Origin]] = WeakKeyDictionary()
         self._kept: WeakSet[torch.UntypedStorage] = WeakSet()
+        inside = {module for block in find_blocks(model).values() for module in block.modules()}
+        self._outside = {module: path for path, module in model.named_modules() if module not in inside}
+        self._buffers_before, self._attributes = Buffers(self._outside), Attributes(())
+
+    def note_writes(self) -> None:
+        with torch_private.modes_off():
+            self.legs[-1].writes = {self._path(module, name) for module, name in self._buffers_before.changes()}
+            self._buffers_before = Buffers(self._outside)
+        if len(self.legs) == 1:
+            self._attributes = Attributes(self._outside)
+
+    def late_attributes(self) -> list[tuple[str, Callable[[], Any]]]:
+        """The numbers that have changed since the first block, each with a way to falsify it."""
+        return [
+            (self._path(module, name), partial(vars(module).__setitem__, name, spoiled(value)))
+            for module, name, value in self._attributes.changed()
+            if type(value) in (int, float)
+        ]
+
+    def _path(self, module: nn.Module, name: str) -> str:
+        return f"{self._outside[module]}.{name}".lstrip(".")
 
     def wrap(self, name: str, block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         def followed(*args: Any, **kwargs: Any) -> Any:
+            self.note_writes()
             leg = self.legs[-1]
             leg.call = self._call = Call(name, self._calls[name])
             self._calls[name] += 1

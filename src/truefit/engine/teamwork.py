@@ -7,13 +7,16 @@ from truefit.core import rounding
 from truefit.core.batch import Batch
 from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
+from truefit.core.reach import generators_kept
 from truefit.core.recipe.steps import attached
 from truefit.core.task import Task
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
+from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
 from truefit.engine.routing import find_route, quiet_trial
 from truefit.memory import heap
+from truefit.parallel.batch_norm import plain_batch_norms
 from truefit.parallel.crew import Again
 from truefit.parallel.ensemble import Ensemble
 from truefit.parallel.holdings import Holdings, Originals, buffers_on
@@ -35,11 +38,14 @@ def ensemble_for(
     with ExitStack() as stack:
         try:
             stack.enter_context(buffers_on(task, device))
+            stack.enter_context(plain_batch_norms(task.model))
+            stack.enter_context(unsynced([task.model]))
             seat.start_alike(task)
-            plan = team.once(lambda: decide(originals))
+            with generators_kept([task.train_data, task.val_data]):  # rank 0 alone reads ahead
+                plan = team.once(lambda: decide(originals))
             found: list[tuple[Route, Batch]] = []
             if plan.is_spread:
-                with heap.set_to(device, "lean"), attached(task):
+                with heap.set_to(device, "lean"), attached(task), generators_kept([task.train_data, task.val_data]):
                     found = team.once(lambda: _routes(Objective(task, device, plan.precision), originals, sources))
             routes = [route for route, _ in found]
             holdings = Holdings(team, task, Layout(task.model, plan, routes), originals)
@@ -49,13 +55,12 @@ def ensemble_for(
         holdings.take(from_first=not seat.launched)
         crew = Ensemble(task.model, holdings, routes)
         try:
-            with crew.installed():
-                with attached(task):
-                    for route, sample in found:
-                        _compare(Objective(task, device, plan.precision, crew=crew), route, sample)
-                del found
-                heap.release(device)
-                yield crew, plan
+            with crew.installed(), attached(task):
+                for route, sample in found:
+                    _compare(Objective(task, device, plan.precision, crew=crew), route, sample)
+            del found
+            heap.release(device)
+            yield crew, plan
         except BaseException:
             if team.is_whole and not team.roll_call():
                 seat.hand_back(holdings)

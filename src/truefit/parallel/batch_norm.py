@@ -23,6 +23,16 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _KINDS)]
 
 
+@contextmanager
+def plain_batch_norms(model: nn.Module) -> Iterator[None]:
+    """SyncBatchNorm has collectives of its own, which would span the stages too."""
+    with ExitStack() as stack:
+        for module in batch_norms(model):
+            if isinstance(module, nn.SyncBatchNorm):
+                stack.enter_context(forward_replaced(module, functools.partial(nn.BatchNorm1d.forward, module)))
+        yield
+
+
 class JoinedStatistics:
     """Attributes:
     active: whether the replicas are running one piece each.
@@ -38,10 +48,7 @@ class JoinedStatistics:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for number, module in enumerate(self.modules):
-                forward: Any = module.forward
-                if isinstance(module, nn.SyncBatchNorm):  # its own collectives would span the stages too
-                    forward = functools.partial(nn.BatchNorm1d.forward, module)
-                stack.enter_context(forward_replaced(module, self._wrap(number, forward)))
+                stack.enter_context(forward_replaced(module, self._wrap(number, module.forward)))
             yield
 
     def _wrap(self, number: int, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,6 +39,10 @@ class Crew:
     rank, replica, size = 0, 0, 1
     joins_statistics = False
 
+    def installed(self) -> AbstractContextManager[None]:
+        """Sweeps run inside this, and recomputation is applied inside it too."""
+        return nullcontext()
+
     def deal(self, batch: Batch, plan: Plan) -> list[Batch]:
         """The batch in the plan's pieces, none of which spans two replicas."""
         return batch.pieces(plan)
@@ -74,8 +78,8 @@ class Crew:
         """In a backward sweep's first visit on each replica: the values of all that get this far."""
         return [value]
 
-    def lead(self, work: Callable[[], T]) -> T:
-        """Does the work once, where the first replica computes its loss."""
+    def lead(self, work: Callable[[], T], *, changing: str | None = None) -> T:
+        """Does the work once, where the first replica computes its loss. If it may change the Task, name it."""
         return work()
 
     def gather(self, value: T) -> list[T]:

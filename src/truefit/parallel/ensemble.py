@@ -17,6 +17,7 @@ from truefit.core.plan import Plan
 from truefit.core.share import Share, joined, portion
 from truefit.core.state import identical
 from truefit.parallel.batch_norm import JoinedStatistics
+from truefit.parallel.changes import Before, Changes
 from truefit.parallel.crew import Backward, Crew, Marks
 from truefit.parallel.holdings import Holdings, flat_bytes, set_buffer
 from truefit.parallel.lockstep import Lockstep
@@ -80,7 +81,8 @@ class Ensemble(Crew):
         if compare and len(set(self.gather((indices, _digest(batch))))) > 1:
             raise DataError(
                 "The processes have different batches. Each needs the same Task, with all of the data in the same "
-                "order: truefit gives each replica its rows, so leave out DistributedSampler and any split by rank."
+                "order: truefit gives each replica its rows, so leave out DistributedSampler and any split by rank. "
+                "A data set must draw from the global generators, or from a seeded one of its own."
             )
         return batch
 
@@ -133,9 +135,20 @@ class Ensemble(Crew):
         assert self._sweep is not None
         return self._sweep.pool(value)
 
-    def lead(self, work: Callable[[], T]) -> T:
-        with self._shards.rest_lent() if self._shards else nullcontext():
-            return self.team.once(work, self._layout.stages - 1)
+    def lead(self, work: Callable[[], T], *, changing: str | None = None) -> T:
+        task, leader = self.holdings.task, self._layout.stages - 1
+
+        def followed() -> tuple[T, Changes | None]:
+            before = None if changing is None else Before(task, changing, "Do that in a callback with every_rank.")
+            return work(), before and before.changes()
+
+        if changing is not None:
+            self.holdings.align()
+        with self._shards.rest_lent() if self._shards and changing is None else nullcontext():
+            result, changes = self.team.once(followed, leader)
+        if changes is not None and self.rank != leader:
+            changes.apply(task)
+        return result
 
     def gather(self, value: T) -> list[T]:
         return self.team.gather(value)

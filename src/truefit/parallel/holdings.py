@@ -66,7 +66,7 @@ class Trained:
 
 class Holdings:
     def __init__(self, team: Team, task: Task, layout: Layout, originals: Originals) -> None:
-        self.team, self.layout, self._task, self._originals = team, layout, task, originals
+        self.team, self.layout, self.task, self._originals = team, layout, task, originals
         self.parameters: dict[str, Tensor] = dict(task.model.named_parameters())
         self.holders = {parameter: layout.holders(name) for name, parameter in self.parameters.items()}
 
@@ -98,7 +98,7 @@ class Holdings:
         """Gives every rank the true buffers and extra state. A stage keeps only those up to date that it uses."""
         if self.layout.stages > 1:
             for rest in self.team.gather(self._true_rest()):
-                load_rest(self._task, rest)
+                load_rest(self.task, rest)
 
     def write(self, folder: Path) -> Trained:
         stored = {
@@ -125,7 +125,7 @@ class Holdings:
         def is_here(owner: str, path: str) -> bool:
             return self.team.rank == (self.layout.home_of(path) if owner == "model" else self.layout.stages - 1)
 
-        return rest_of(self._task, is_here)
+        return rest_of(self.task, is_here)
 
 
 @contextmanager

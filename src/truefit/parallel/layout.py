@@ -90,6 +90,8 @@ class Layout:
         return self._buffer_homes.get(path, next(inside, 0))
 
     def _follow(self, route: Route) -> None:
+        if route.late_state is not None:
+            raise _stale(f"the attribute {route.late_state!r}")
         stage, previous = 0, ""
         steering: set[Origin] = set()
         ends: dict[int, Call] = {}
@@ -105,6 +107,9 @@ class Layout:
                 self._need(origin, stage, "the loss" if leg.call is None else repr(leg.call.block))
             for name in leg.buffers:
                 self._buffer_homes.setdefault(name, stage)
+            for name in leg.writes:
+                if self._buffer_homes.setdefault(name, stage) < stage:
+                    raise _stale(f"the buffer {name!r}")
             if leg.call is not None:
                 previous, ends[stage] = leg.call.block, leg.call
         for stage, call in ends.items():
@@ -135,6 +140,13 @@ class Layout:
             for stage in stages:
                 loads[owners[name]][stage] += weights[name]
         return owners
+
+
+def _stale(what: str) -> PlanError:
+    return PlanError(
+        f"The model cannot be cut into these stages: {what} changes on a later stage, and an earlier one would go on "
+        f"reading its old value. Change it before the first block. {_WAY_OUT}"
+    )
 
 
 def is_divisible(parameter: nn.Parameter) -> bool:

@@ -1,6 +1,8 @@
 """Whether an optimizer gives the same step when each rank sees only some of the parameters."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 from truefit.core import randomness
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
+from truefit.core.torch_private import has_step_hooks
 
 _ONE_BY_ONE = ("torch.optim.", "truefit.", "transformers.")
 _SCALES = (1e3, 1e-2, 1.0, 30.0)
@@ -25,6 +28,28 @@ def fit_to_share(optimizer: Optimizer) -> None:
         )
     for key in [key for key in optimizer.state if isinstance(key, Tensor) and is_absent(key)]:
         del optimizer.state[key]
+
+
+@contextmanager
+def hooks_watched(optimizer: Optimizer) -> Iterator[None]:
+    """Around a step. A hook that changes gradients may do so by their norm, of which a rank sees only a part."""
+
+    def sums() -> str:
+        gradients = (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+        return repr([gradient.sum().item() for gradient in gradients])
+
+    def compare(*_: Any) -> None:
+        if sums() != before:
+            raise PlanError(
+                "A hook of the optimizer changes gradients, and under stages or shard it sees only some of them. Use "
+                "the Task's clip_norm, or replicas alone."
+            )
+
+    with ExitStack() as stack:
+        if has_step_hooks(optimizer):
+            before = sums()
+            stack.enter_context(optimizer.register_step_pre_hook(compare))
+        yield
 
 
 def _coupling(optimizer: Optimizer) -> str | None:

@@ -24,6 +24,7 @@ class Leg:
         reads: what its operators depend on.
         escapes: what Python has read outside the block, and so may steer all later code.
         buffers: the names of those that it touches.
+        writes: the names of those that the code before the block changes.
         work: arithmetic and traffic, in floating-point operations.
         kept: the bytes that it keeps for the backward pass, outside the block and inside it.
         largest: the bytes of its largest tensor.
@@ -35,6 +36,7 @@ class Leg:
     reads: set[Origin] = field(default_factory=set)
     escapes: set[Origin] = field(default_factory=set)
     buffers: set[str] = field(default_factory=set)
+    writes: set[str] = field(default_factory=set)
     work: float = 0
     operators: int = 0
     kept: list[int] = field(default_factory=lambda: [0, 0])
@@ -50,6 +52,7 @@ class Route:
     Attributes:
         nbytes: the size of those rows.
         roaming: the parameters that are read outside the block that they belong to.
+        late_state: an attribute that changes after the first block, and that the next pass reads.
         loss: with dropout off. None if it is random even so.
     """
 
@@ -59,3 +62,4 @@ class Route:
     roaming: set[str]
     loss: float | None
     validation: bool
+    late_state: str | None = None

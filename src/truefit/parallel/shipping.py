@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core.absent import absent, set_values
-from truefit.core.errors import ConfigError
+from truefit.core.errors import ConfigError, warn
 from truefit.core.task import Task
 from truefit.core.torch_private import gradient_hooks
 from truefit.core.weight_files import Stored, locate, map_in
 from truefit.parallel.holdings import Trained, load_rest, require_plain_parameters
 from truefit.parallel.layout import is_divisible
+from truefit.parallel.users_code import by_value, own_modules
 
 _JOB = "job.pickle"
+_CANNOT_SEND = (TypeError, pickle.PicklingError, RuntimeError, AttributeError)
 
 
 def write_job(folder: Path, task: Task, job: Any) -> None:
@@ -44,8 +46,16 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
             name: stored.get(name) or Stored.write(parameter, folder / f"start-{number}.safetensors")
             for number, (name, parameter) in enumerate(parameters.items())
         }
-        torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
-    except (TypeError, pickle.PicklingError, RuntimeError, AttributeError) as error:
+        try:
+            with by_value(own_modules()):
+                torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+        except _CANNOT_SEND as error:
+            torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+            warn(
+                f"Your modules cannot be sent to the workers as they are ({error}), so each imports them afresh. It "
+                "does not see what has been done to their globals since, and has its own copy of any model among them."
+            )
+    except _CANNOT_SEND as error:
         raise ConfigError(
             f"The Task or a callback cannot be sent to the worker processes: {error}. Open files and connections on "
             f"first use, and leave room for the model in {folder.parent}. Or start with torchrun, which sends nothing."

@@ -14,7 +14,7 @@ from truefit.checkpoint.loading import find_checkpoint
 from truefit.core.errors import CheckpointError
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
-from truefit.core.task import Task, build_optimizer
+from truefit.core.task import Task, build_optimizer, outside_parameters
 from truefit.parallel.launch import on_team
 from truefit.parallel.seat import Seat, is_in_group
 from truefit.parallel.shipping import Known
@@ -43,12 +43,19 @@ def fit_on_team(
         run = fit(seat)
         figures = {field.name: getattr(run, field.name) for field in fields(run) if field.name not in _OF_THE_LAUNCHER}
         modes = [module.training for module in modules_of(task)]
-        return figures, settings_of(run), modes, [_attributes(callback, Known(task), run) for callback in callbacks]
+        outside = [parameter.detach() for parameter in outside_parameters(task, run.optimizer)]
+        return (
+            figures,
+            settings_of(run),
+            modes,
+            outside,
+            [_attributes(callback, Known(task), run) for callback in callbacks],
+        )
 
     with Interrupts() as interrupts:
         interrupts.hold(saves=saves)
         try:
-            figures, settings, modes, attributes = on_team(
+            figures, settings, modes, outside, attributes = on_team(
                 task, processes, device, work, timeout=timeout, trains=True, pending_signal=lambda: interrupts.pending
             )
         except (KeyboardInterrupt, SystemExit):
@@ -56,6 +63,8 @@ def fit_on_team(
                 raise
             raise Interrupted from None  # the workers have stopped for the signal, which now takes effect here
     run = Run(task, build_optimizer(task), **figures)
+    for parameter, values in zip(outside_parameters(task, run.optimizer), outside, strict=True):
+        parameter.data.copy_(values)
     for group, own in zip(run.optimizer.param_groups, settings, strict=False):
         group.update(own)
     for module, mode in zip(modules_of(task), modes, strict=False):

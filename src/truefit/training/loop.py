@@ -1,6 +1,6 @@
 """The training loop: fetch, update, report, validate, save."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -20,7 +20,7 @@ from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
 from truefit.training.logs import TensorBoard
 from truefit.training.progress import Display
-from truefit.training.run import Callback, Run
+from truefit.training.run import Hooks, Run
 from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
 
 
@@ -41,12 +41,11 @@ class Loop:
     train: Source
     val: Source | None
     limits: Limits
-    callbacks: Sequence[Callback]
+    hooks: Hooks
     display: Display
     meter: PeakMeter
     interrupts: Interrupts
     saver: Saver | None
-    call_hooks: Callable[[Run, Sequence[Callback], str], None]
     _place: _Place = field(default_factory=_Place)
     _random: RandomState | None = None
     _saved: Any = None  # the steps and place of the last save
@@ -64,7 +63,7 @@ class Loop:
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"])
-        restore_callbacks(self.callbacks, state["callbacks"], has_all=self.engine.crew.rank == 0)
+        restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.crew.rank == 0)
         for name, module in run.model.named_modules():
             if name in state["modes"]:
                 module.training = state["modes"][name]
@@ -86,7 +85,7 @@ class Loop:
             "place": asdict(self._place),
             "random": RandomState.capture(self.engine.device).to_dict(),
             "data": self.train.dataset.state_dict() if self.train.stateful else None,
-            "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.callbacks)),
+            "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.hooks.own)),
         }
 
     def position(self) -> Position:
@@ -95,12 +94,12 @@ class Loop:
         return Position(run.epoch - place.epoch_to_close, place.batch, self.engine.steps, run.metrics)
 
     def start(self, stack: ExitStack) -> None:
-        for callback in self.callbacks:
+        for callback in self.hooks.own:
             if isinstance(callback, TensorBoard):
                 stack.callback(callback.close)
         self._call("on_start")
         if self.saver:
-            require_savable(self.callbacks)
+            require_savable(self.hooks.own)
 
     def go(self) -> None:
         randomness.seed_all(self.run.task.seed, self.engine.device)
@@ -187,7 +186,7 @@ class Loop:
         if self.val is None or self._place.validated_at == run.steps:
             return
         with randomness.aside(self.engine.device), ExitStack() as stack:
-            for callback in self.callbacks:
+            for callback in self.hooks.own:
                 if hasattr(callback, "around_validation"):
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
@@ -213,7 +212,7 @@ class Loop:
 
     def _call(self, hook: str) -> None:
         self.run.plan, self.run.peak_memory = self.engine.plan, self.meter.peak
-        self.call_hooks(self.run, self.callbacks, hook)
+        self.hooks.call(self.run, hook)
 
 
 _OF_THE_RUN = ("epoch", "losses", "metrics")

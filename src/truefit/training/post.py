@@ -1,6 +1,5 @@
 """What differs in setting up a run between a single process and one rank of several."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +19,11 @@ from truefit.parallel.seat import Seat
 from truefit.planner.choice import Choice
 from truefit.planner.spread import CANNOT_SPREAD, Spreader, spread_plan
 from truefit.planner.steward import Steward
-from truefit.training import team_hooks
 from truefit.training.interrupts import Interrupts
 from truefit.training.launching import saved_plan
-from truefit.training.run import Callback, Run
+from truefit.training.run import Callback, Hooks
 from truefit.training.saving import Saver
+from truefit.training.team_hooks import TeamHooks
 from truefit.training.team_saving import TeamSaver
 
 
@@ -54,13 +53,8 @@ class Post:
     def adopt(self, steward: Steward, steps: int, saved: dict[str, Any] | None = None) -> Choice:
         return steward.choose(self.plan, steps, saved)
 
-    def own(self, callbacks: list[Callback]) -> list[Callback]:
-        return callbacks
-
-    def call(self, run: Run, callbacks: Sequence[Callback], hook: str) -> None:
-        for callback in callbacks:
-            if (method := getattr(callback, hook, None)) is not None:
-                method(run)
+    def hooks(self, callbacks: list[Callback]) -> Hooks:
+        return Hooks(callbacks)
 
 
 @dataclass
@@ -81,6 +75,7 @@ class RankPost(Post):
 
         choices: list[Choice] = []
         crew, plan = stack.enter_context(ensemble_for(task, self.seat, sources, decide))
+        self._crew = crew
         self._choice = choices[0] if choices else Choice(plan, "Rank 0 has chosen it.")
         for source in sources:
             source.replica = (crew.replica, plan.replicas)
@@ -92,11 +87,8 @@ class RankPost(Post):
     def adopt(self, steward: Steward, steps: int, saved: dict[str, Any] | None = None) -> Choice:
         return steward.follow(self._choice, self.plan, saved)
 
-    def own(self, callbacks: list[Callback]) -> list[Callback]:
-        return team_hooks.for_rank(callbacks, self.seat.team.rank)
-
-    def call(self, run: Run, callbacks: Sequence[Callback], hook: str) -> None:
-        team_hooks.call_on_team(self.seat.team, run, callbacks, hook)
+    def hooks(self, callbacks: list[Callback]) -> Hooks:
+        return TeamHooks(self._crew, callbacks)
 
     def _decide(self, task: Task, originals: Originals, sources: list[Source]) -> Choice:
         if self.plan is not None and self.memory is None:

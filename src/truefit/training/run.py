@@ -86,3 +86,19 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Given what `state_dict` returned."""
+
+
+class Hooks:
+    """Calls a hook of each callback.
+
+    Attributes:
+        own: the callbacks that this process runs.
+    """
+
+    def __init__(self, callbacks: list[Callback]) -> None:
+        self.own = callbacks
+
+    def call(self, run: Run, hook: str) -> None:
+        for callback in self.own:
+            if (method := getattr(callback, hook, None)) is not None:
+                method(run)

@@ -24,6 +24,7 @@ from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
+from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
 from truefit.memory.gauge import PeakMeter
 from truefit.parallel.crew import Crew
@@ -229,10 +230,8 @@ class Trainer:
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), crew.rank)))
             journal = Journal(run, engine)
             steward.on_change = journal.note_plan
-            callbacks = post.own([*self._own_callbacks(task), journal, *self.callbacks])
-            loop = Loop(
-                run, engine, steward, train, val, limits, callbacks, display, meter, interrupts, saver, post.call
-            )
+            hooks = post.hooks([*self._own_callbacks(task), journal, *self.callbacks])
+            loop = Loop(run, engine, steward, train, val, limits, hooks, display, meter, interrupts, saver)
             course.position = loop.position
 
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
@@ -245,6 +244,7 @@ class Trainer:
                 loop.load_state_dict(saved)
                 display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
             del saved
+            stack.enter_context(unsynced([task.metrics, *self.callbacks] if crew.size > 1 else []))
             loop.start(stack)
             choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
             run.expected_memory = choice.footprint.total if choice.footprint else None

@@ -1,0 +1,107 @@
+"""The Python state that some objects can reach: their attributes, what their functions close over, and so on."""
+
+import functools
+import random
+import types
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truefit.core.torch_private import MODULE_INTERNALS
+
+_DEPTH = 5
+_MOST_ITEMS = 256  # of a container that is looked into
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_LIBRARIES = ("torch.", "truefit.", "numpy.", "logging", "transformers.")
+
+Path = tuple[Any, ...]
+
+
+class Slot(NamedTuple):
+    """A place that holds a value. `holder` is a mapping, a sequence, or a cell of a closure."""
+
+    holder: Any
+    key: Any
+
+    def get(self) -> Any:
+        return self.holder.cell_contents if self.key is types.CellType else self.holder[self.key]
+
+    def set(self, value: Any) -> None:
+        if self.key is types.CellType:
+            self.holder.cell_contents = value
+        else:
+            self.holder[self.key] = value
+
+
+def reachable(roots: list[Any]) -> dict[Path, Slot]:
+    """By a path that is the same in every process that has the same objects. Each object is entered once."""
+    found: dict[Path, Slot] = {}
+    seen: set[int] = set()
+    level: list[tuple[Path, Any]] = [((number,), root) for number, root in enumerate(roots)]
+    for _ in range(_DEPTH):
+        deeper = []
+        for path, value in level:
+            if id(value) not in seen:
+                seen.add(id(value))
+                for key, slot in _slots(value):
+                    found[(*path, key)] = slot
+                    deeper.append(((*path, key), slot.get()))
+        level = deeper
+    return found
+
+
+def generators_in(data: Any) -> list[Any]:
+    """Those of its own, which truefit's seeding does not reach."""
+    values = (slot.get() for slot in reachable([data]).values())
+    return [value for value in values if isinstance(value, _GENERATORS)]
+
+
+@contextmanager
+def generators_kept(data: Any) -> Iterator[None]:
+    restore = []
+    for generator in generators_in(data):
+        if isinstance(generator, np.random.Generator):
+            restore.append(functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
+        elif not isinstance(generator, random.Random):
+            restore.append(functools.partial(generator.set_state, generator.get_state()))
+        elif not isinstance(generator, random.SystemRandom):
+            restore.append(functools.partial(generator.setstate, generator.getstate()))
+    try:
+        yield
+    finally:
+        for undo in restore:
+            undo()
+
+
+def _slots(value: Any) -> Iterator[tuple[Any, Slot]]:
+    if isinstance(value, types.FunctionType):
+        if not f"{value.__module__}.".startswith(_LIBRARIES):
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                if cell != types.CellType():
+                    yield name, Slot(cell, types.CellType)
+            names = (name for name in value.__code__.co_names if name in value.__globals__)
+            yield from ((name, Slot(value.__globals__, name)) for name in names)
+    elif isinstance(value, types.MethodType):
+        yield from enumerate(Slot((value.__self__, value.__func__), position) for position in range(2))
+    elif isinstance(value, functools.partial):
+        yield from enumerate(Slot((value.func, value.args, value.keywords), position) for position in range(3))
+    elif isinstance(value, list | tuple):
+        if len(value) <= _MOST_ITEMS:
+            yield from ((position, Slot(value, position)) for position in range(len(value)))
+    elif isinstance(value, dict):
+        if len(value) <= _MOST_ITEMS:
+            yield from ((key, Slot(value, key)) for key in value if isinstance(key, str | int))
+    elif isinstance(own := getattr(value, "__dict__", None), MutableMapping) and not _is_closed(value):
+        skipped = MODULE_INTERNALS if isinstance(value, nn.Module) else ()
+        yield from ((name, Slot(own, name)) for name in own if name not in skipped)
+        for name in ("forward", "__call__", "__getitem__"):
+            if isinstance(method := getattr(type(value), name, None), types.FunctionType):
+                yield f"{name}()", Slot((method,), 0)
+
+
+def _is_closed(value: Any) -> bool:
+    return isinstance(value, Tensor | types.ModuleType) or type(value).__module__.startswith(("logging", "truefit."))
