@@ -10,6 +10,13 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.recipes.finetune import toys
+from truefit import BudgetError
+from truefit.core.randomness import CPU
+from truefit.memory import gauge, heap
+from truefit.recipes.finetune.intake import Intake
+from truefit.recipes.finetune.opening_room import OpeningRoom
+from truefit.recipes.finetune.picture_data import PictureData
+from truefit.recipes.finetune.settings import ImageSettings
 
 
 @pytest.fixture
@@ -97,3 +104,17 @@ def test_bad_pictures_stop_the_run_or_are_listed(finetune, model, data, tmp_path
     listed = (tmp_path / "run/skipped.txt").read_text().splitlines()
     assert len(listed) == 2
     assert all(line in stopped and line in done.stderr for line in listed)
+
+
+def test_room_for_a_large_picture_is_part_of_what_the_planner_sees(data):
+    Image.new("L", (2500, 2000), 7).save(large := data / "Train/red/large.png")
+    settings = ImageSettings(model="m", data=data, out=data.parent / "run", memory="100GB", device="cpu")
+    with Intake(settings.out, skip_bad=False) as intake:
+        pictures = PictureData(settings, intake)
+    heap.release(CPU)
+    before = gauge.used(CPU)
+    room = OpeningRoom(pictures, settings)
+    assert room.open(large).getpixel((0, 0)) == (7, 7, 7)
+    assert gauge.used(CPU) - before > 2500 * 2000 * 8  # two copies, as Pillow holds them
+    with pytest.raises(BudgetError, match="Opening the largest picture takes 60 MB"):
+        OpeningRoom(pictures, settings.model_copy(update={"memory": before}))

@@ -76,6 +76,8 @@ def test_a_models_own_code_does_not_run_unasked(finetune, model, prose, tmp_path
 def test_nothing_of_the_users_is_replaced(finetune, model, prose, tmp_path):
     (tmp_path / "mine/model").mkdir(parents=True)
     assert "did not write" in finetune("text", model(toys.gpt), prose, out="mine", code=2).stderr
+    (tmp_path / "mine/finetune.json").touch()
+    assert "no checkpoint to go on from" in finetune("text", model(toys.gpt), prose, out="mine", code=2).stderr
     assert "inside the data" in finetune("text", model(toys.gpt), ".", code=2).stderr
     assert "is a file" in finetune("text", model(toys.gpt), prose, out=prose, code=2).stderr
 

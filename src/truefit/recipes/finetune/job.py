@@ -28,7 +28,6 @@ class Job:
         digest: of the data's contents.
         head: the paths of the modules that train in full, also under LoRA.
         classes: None for a language model.
-        loading_memory: the most that loading one sample takes for a moment, which no plan can see.
     """
 
     model: Any
@@ -40,7 +39,6 @@ class Job:
     head: list[str] = field(default_factory=list)
     classes: list[str] | None = None
     step: Callable[[Any, Any], Tensor] | None = None
-    loading_memory: int = 0
 
 
 def with_defaults(settings: Settings, job: Job) -> Settings:

@@ -41,12 +41,7 @@ class PictureData:
         self.opening_memory = self._others = 0
         self._first_other = ""
 
-        train, validation = _parts(settings.data)
-        self._read(train)
-        if (validation := settings.val_data or validation) is not None:
-            say(f"Validation data: {shown(validation)}")
-            self.samples.begin_validation()
-            self._read(validation)
+        self.samples.gather(self._read, *_parts(settings.data), settings)
         if self._others:
             say(f"Passing over {counted(self._others, 'file')} not named as a picture, such as {self._first_other}.")
         intake.settle()

@@ -30,6 +30,8 @@ def require_own_folder(settings: Settings) -> None:
             raise ConfigError(f"--out: {out} has a {name} that `truefit finetune` did not write. Name another folder.")
         if Path(os.path.realpath(settings.model)).is_relative_to(real / name):
             raise ConfigError(f"--out: {out} holds the model to start from, which would be replaced. Name another.")
+    if os.path.lexists(real / "model") and not any(real.glob("checkpoints/step-*")):
+        raise ConfigError(f"--out: {out} has a model, and no checkpoint to go on from. Name another folder.")
 
 
 def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:

@@ -13,7 +13,7 @@ import xxhash
 from truefit.checkpoint.folder import RunFolder
 from truefit.checkpoint.store import Store
 from truefit.core import randomness
-from truefit.core.arguments import counted, format_bytes
+from truefit.core.arguments import counted
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError
 from truefit.core.task import Task
@@ -33,7 +33,6 @@ from truefit.training.trainer import Trainer
 _LEARNED = ("batch_size", "lr", "head_lr", "weight_decay", "seed", "lora", "lora_alpha", "lora_targets")
 _PREPARED = ("val_share", "max_length", "image_size", "augment", "flip")
 _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES, _MOST_BETWEEN_SAVES = 20, 5, 200
-_WITHIN_THE_MARGIN = 20_000_000  # of a plan
 
 
 def run(prepare: Callable[[], Job], settings: Settings, intake: Intake) -> None:
@@ -64,10 +63,10 @@ def _train(
     job: Job, settings: Settings, about: dict[str, Any], intake: Intake
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The scores before and after."""
-    out, task, memory = settings.out, task_of(job, settings), _budget(job, settings)
+    out, task = settings.out, task_of(job, settings)
     updates = min(settings.steps or math.inf, (settings.epochs or math.inf) * len(task.train_data))
     every = min(max(int(updates) // _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES), _MOST_BETWEEN_SAVES)
-    where: dict[str, Any] = {"memory": memory, "device": settings.device}
+    where: dict[str, Any] = {"memory": settings.memory, "device": settings.device}
     with _remedies_named(settings):
         before = earlier_scores(out, about["identity"]) if RunFolder(out).steps() else _score(task, where)
         plan = (
@@ -109,14 +108,6 @@ def _score(task: Task, where: dict[str, Any]) -> dict[str, float]:
         refusal = error.with_traceback(None)
     find_plan(task, steps=1, **where)  # its error names the budget that training needs, which is the larger
     raise refusal
-
-
-def _budget(job: Job, settings: Settings) -> int | None:
-    on_cpu = resolve_device(settings.device).type == "cpu"
-    if settings.memory is None or not on_cpu or job.loading_memory <= _WITHIN_THE_MARGIN:
-        return settings.memory
-    say(f"{format_bytes(job.loading_memory)} of --memory are kept for opening the largest picture, beside the plan.")
-    return max(settings.memory - job.loading_memory, 1)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def begin_validation(self) -> None:
-        self.validation_from = len(self)
+    def gather(self, read: Callable[[Path], None], train: Path, validation: Path | None, settings: Settings) -> None:
+        """`read` adds the samples of one part. Validation data that the settings name wins over any that was found."""
+        read(train)
+        if (validation := settings.val_data or validation) is not None:
+            say(f"Validation data: {shown(validation)}")
+            self.validation_from = len(self)
+            read(validation)
 
     def add(self, row: bytes, label: str | None = None) -> None:
         if label is not None:

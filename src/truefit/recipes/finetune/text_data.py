@@ -42,12 +42,7 @@ class TextData:
         self._first: tuple[Kind, str] | None = None
         self.samples = Samples(intake)
 
-        train, validation = _parts(settings.data)
-        self._read(train)
-        if (validation := settings.val_data or validation) is not None:
-            say(f"Validation data: {shown(validation)}")
-            self.samples.begin_validation()
-            self._read(validation)
+        self.samples.gather(self._read, *_parts(settings.data), settings)
         intake.settle()
         self.samples.require_enough(settings, "text")
         assert self._first is not None
