@@ -33,6 +33,9 @@ class Plan:
         heap_limit: on a CPU, the resident bytes near which freed memory is handed back to the system.
         check_rows: the most rows that the Engine's check of a split may run at once. By default it takes 3 to 5.
             With 1 the split is unchecked, which is warned about.
+        trim: whether pieces take rows of like length, without their padding. Short rows then come more at once.
+        channels_last: whether 2-D convolutions, and what follows them, work with the channels last in memory.
+        fused: whether torch's SGD, Adam or AdamW steps in one kernel.
     """
 
     micro_batch: int | None = None
@@ -48,6 +51,9 @@ class Plan:
     heap: str | None = None
     heap_limit: int | None = None
     check_rows: int | None = None
+    trim: bool = False
+    channels_last: bool = False
+    fused: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -68,8 +74,10 @@ class Plan:
             raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
         if self.heap not in (None, "pooled", "lean"):
             raise ConfigError(f'heap must be "pooled", "lean" or None, not {self.heap!r}.')
-        for name in ("shard", "compile", "exact"):
+        for name in ("shard", "compile", "exact", "trim", "channels_last", "fused"):
             flag(name, getattr(self, name))
+        if self.trim and self.micro_batch is None:
+            raise ConfigError("trim=True needs micro_batch, which says how large a piece may be.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -140,8 +148,13 @@ def describe(plan: Plan) -> str:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:
         parts.append(plan.precision)
-    if plan.compile:
-        parts.append("compiled")
+    switches = {
+        "compiled": plan.compile,
+        "padding trimmed": plan.trim,
+        "channels last": plan.channels_last,
+        "fused optimizer": plan.fused,
+    }
+    parts += [name for name, on in switches.items() if on]
     if plan.heap:
         parts.append(f"{plan.heap} heap")
     return ", ".join(parts)

@@ -15,6 +15,7 @@ from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of
 from truefit.core.structure import find_blocks
 from truefit.core.task import Task, build_optimizer, outside_parameters
+from truefit.engine import kernels
 from truefit.engine.compiling import Compiler, modules_to_compile
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
@@ -25,6 +26,7 @@ from truefit.engine.schedule import Schedule
 from truefit.engine.split.formula import has_no_target
 from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.trimming import Trimmer
 from truefit.parallel.crew import ALONE, Again, Crew
 from truefit.parallel.layout import stages_of_blocks
 from truefit.parallel.optimizers import fit_to_share, hooks_watched
@@ -84,12 +86,21 @@ class Engine:
             raise PlanError(
                 f"{plan} needs {plan.processes} processes, and this runs in one. Leave out its stages and replicas."
             )
+        if plan.trim and plan.processes > 1:
+            raise PlanError("trim=True cannot be combined with stages or replicas. Leave trim out.")
+        if plan.fused and not kernels.can_fuse(self.optimizer):
+            raise PlanError(
+                f"fused=True is for torch's own SGD, Adam and AdamW without foreach, and the optimizer is "
+                f"{type(self.optimizer).__name__}. Leave fused out."
+            )
+        self._convolutions = kernels.convolutions(self.task.model) if plan.channels_last else []
         self._recomputer.choose(plan.recompute)
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan = plan
         self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
         self._evaluator = Evaluator(self.task, plan, self.device, self.crew)
         self.splitter = Splitter(self._objective, plan)
+        self._trimmer = Trimmer(plan, self.splitter)
         self._first_step = self.steps + 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,6 +111,7 @@ class Engine:
             "scheduler": self._schedule.state_dict(),
             "scale": asdict(self.scale),
             "splitter": self.splitter.state_dict(),
+            "trimmer": self._trimmer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -110,6 +122,8 @@ class Engine:
         saved = Plan.from_json(state["plan"])
         if all(getattr(saved, name) == getattr(self.plan, name) for name in ("micro_batch", "replicas", "exact")):
             self.splitter.load_state_dict(state["splitter"])
+        if saved.trim and self.plan.trim:
+            self._trimmer.load_state_dict(state["trimmer"])
 
     def twin(self, plan: Plan) -> "Engine":
         """An Engine for probes, whose trials leave this one's checks and scale as they are."""
@@ -133,7 +147,7 @@ class Engine:
         try:
             while True:
                 self.gradients.clear()
-                with self.crew.installed():
+                with self.crew.installed(), kernels.channels_last(self._convolutions):
                     done, loss = self._attempt(batch, start, check)
                 if done:
                     break
@@ -152,7 +166,10 @@ class Engine:
         if self.task.clip_norm is not None:
             self.gradients.clip(self.task.clip_norm)
         with hooks_watched(self.optimizer) if self.plan.is_spread else nullcontext():
-            self.optimizer.step()
+            if self.plan.fused:
+                kernels.fused_step(self.optimizer)
+            else:
+                self.optimizer.step()
         self.steps += 1
         if self.plan.precision == "fp16":
             self.scale.succeed()
@@ -161,7 +178,11 @@ class Engine:
     def rehearse(self, piece: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> bool:
         """One piece's passes, to measure them. False says that something has been adjusted, and they did not count."""
         try:
-            with torch.set_grad_enabled(backward), self._recomputer.applied(audit=audit):
+            with (
+                torch.set_grad_enabled(backward),
+                kernels.channels_last(self._convolutions),
+                self._recomputer.applied(audit=audit),
+            ):
                 outcome = self._objective.watch(piece, tolerant=True)[0] if watched else self._objective.run(piece)
                 if backward and (loss := outcome.loss()).requires_grad:
                     loss.backward()
@@ -185,6 +206,11 @@ class Engine:
             except Exception as error:
                 self.splitter.recover(error)
 
+    def can_trim(self, batch: Batch) -> bool:
+        """Whether the batch has padding, and the check passes without it. It may also be refused."""
+        with torch.enable_grad(), self._recomputer.applied(audit=False):
+            return self._trimmer.pieces(batch, self.gradients, 1.0, due=True) is not None
+
     def evaluate(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         self.gradients.clear()
         with self.crew.installed():
@@ -203,8 +229,10 @@ class Engine:
                 if len(pieces) == 1:
                     loss = self._whole(pieces[0], start, scale)
                 else:
-                    self.splitter.check_if_due(batch, pieces, self.gradients, scale)
-                    loss = self.splitter.method.backward(batch, pieces, self.gradients, scale)
+                    trimmed = self.plan.trim and self._trimmer.pieces(batch, self.gradients, scale, due=check)
+                    if not trimmed:
+                        self.splitter.check_if_due(batch, pieces, self.gradients, scale)
+                    loss = self.splitter.method.backward(batch, trimmed or pieces, self.gradients, scale)
         except InputChanged:
             self._recomputer.copy_inputs = True
             return False, None

@@ -90,7 +90,9 @@ class Forecast:
 
     def trace(self, demand: Demand, plan: Plan, rows: int | Load) -> Trace | None:
         """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told."""
-        probed = Plan(recompute=False if demand.validation else plan.recompute, precision=plan.precision)
+        probed = Plan(precision=plan.precision)
+        if not demand.validation:
+            probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last)
         key = (demand, repr(probed))
         if demand.graphs is not None:
             if key not in self._graph_traces:

@@ -140,7 +140,7 @@ class Ensemble(Crew):
 
         def followed() -> tuple[T, Changes | None]:
             before = None if changing is None else Before(task, changing, "Do that in a callback with every_rank.")
-            return work(), before and before.changes()
+            return work(), None if before is None else before.changes()
 
         if changing is not None:
             self.holdings.align()

@@ -28,11 +28,12 @@ def buffer_error(expected: Tensor | None, found: Tensor | None) -> float:
     return rounding.relative(_distance(expected, found), rounding.norm(expected))
 
 
-def weight_error(before: Tensor, expected: Tensor, found: Tensor) -> float:
-    """Against the size of the step, which may be a tiny part of the weight."""
+def weight_error(before: Tensor, expected: Tensor, found: Tensor, *, rounded: bool = False) -> float:
+    """Against the size of the step, which may be a tiny part of the weight. Another kernel may have `rounded` that."""
     if identical(expected, found):
         return 0.0
-    return rounding.relative(_distance(expected, found), _distance(expected, before))
+    slack = torch.finfo(expected.dtype).eps * rounding.norm(expected) if rounded else 0
+    return rounding.relative(max(_distance(expected, found) - slack, 0), _distance(expected, before))
 
 
 def loss_error(expected: float, found: float | None) -> float:

@@ -163,7 +163,7 @@ class _Duel:
     def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
-        quiet = Quiet(silence=self._replay is not None or batch.is_split_by(engine.plan))
+        quiet = Quiet(silence=self._replay is not None or engine.plan.channels_last or batch.is_split_by(engine.plan))
         quiet.low = low
 
         def plain(epsilon: float = 0, factor: float = 1) -> float:
@@ -228,7 +228,10 @@ class _Duel:
         (self._replay or self.engine).apply()
         self.engine.gradients.clear()
         self._report.moved = self._report.moved or not all(identical(before[n], p) for n, p in self.trained.items())
-        return {name: comparing.weight_error(before[name], expected[name], p) for name, p in self.trained.items()}
+        return {
+            name: comparing.weight_error(before[name], expected[name], p, rounded=self._plan.fused)
+            for name, p in self.trained.items()
+        }
 
     @contextmanager
     def _afterwards_as_now(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from truefit.memory import heap
 from truefit.memory.footprint import Footprint
 from truefit.planner import speed
 from truefit.planner.choice import Choice, Option
+from truefit.planner.levers import with_levers
 from truefit.planner.shortfall import budget_error
 
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
@@ -45,7 +46,7 @@ class Planner:
         self._base, self._may_be_inexact = base, may_be_inexact
         self._blocks = len(find_blocks(engine.task.model))
         self._heaps = (None, "pooled", "lean") if heap.is_adjustable(engine.device) else (None,)
-        self._method_known = False
+        self._method_known, self._steps = False, 0
         self._options: dict[Plan, Option] = {}
 
     def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
@@ -64,6 +65,9 @@ class Planner:
             raise budget_error(self._engine.task.model, self._forecast, self._leanest(), self.refusal)
         if batch is not None:
             best = self._timed(best, batch, started + _PLANNING_SHARE * steps * best.seconds)
+            self._steps = steps or self._steps  # a plan made in mid-run is for the same run
+            best = with_levers(self._engine, self._forecast, best, list(self._options.values()), batch, self._steps)
+            self._options[best.plan] = best
         plan = self._limited(best)
         considered = tuple(replace(o, plan=plan) if o.plan == best.plan else o for o in self._options.values())
         return Choice(plan, self._reason(best), self._forecast.budget, best.footprint, considered)
@@ -260,6 +264,8 @@ class Planner:
         if plain.footprint is not None:
             size = plain.footprint.total + plain.footprint.returned
             if plain.fits and size <= self._forecast.budget:
+                if plain.seconds < _WORTH_A_CHANGE * best.seconds:
+                    return "A plain loop would fit too, and take a little longer."
                 return f"A plain loop would fit too, but take about {plain.seconds / best.seconds:.2f} times as long."
             need = f"about {format_bytes(size)}{'' if size > self._forecast.budget else ', too near the budget'}"
         whole = f" Batches stay whole, since {self.refusal.cause}." if self.refusal and best.plan.exact else ""

@@ -17,6 +17,7 @@ from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_out_of_memory
 from truefit.engine.forecast import Forecast, is_surely_small, workers_share
+from truefit.engine.split.trimming import CannotTrim
 from truefit.memory import gauge, heap
 from truefit.planner.choice import Choice
 from truefit.planner.planner import Planner
@@ -129,6 +130,8 @@ class Steward:
         if not isinstance(error, Unsplittable) and not self._engine.crew.can_repeat_after(error):
             return False
         ours = self._own_plan or self._before_split is not None
+        if isinstance(error, CannotTrim):
+            return self._own_plan
         return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
 
     def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
@@ -136,6 +139,9 @@ class Steward:
         plan = self._engine.plan
         size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
         heap.release(self._engine.device, collect=True)
+        if isinstance(error, CannotTrim):
+            self._tighten(replace(plan, trim=False), f"The padding can no longer be trimmed, since {error.cause},")
+            return
         if isinstance(error, Unsplittable):
             self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
             if self._before_split is None:

@@ -1,7 +1,7 @@
 """The Engine's check on itself: a few rows, whole and in unequal pieces, must give the same gradients."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -25,8 +25,15 @@ _LOSS = "the loss"
 Sketches = dict[str, Tensor]
 
 
-def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, scale: float) -> bool:
-    """Refuses a method that gets the sample wrong when it is cut in two before row `cut`.
+def check(
+    method: Method,
+    sample: Batch,
+    cut: int,
+    gradients: Gradients | None,
+    scale: float,
+    trim: Callable[[Batch], Batch] = lambda piece: piece,
+) -> bool:
+    """Refuses a method that gets the sample wrong when it is cut in two before row `cut`, and trimmed.
 
     False says that the sample showed nothing, having no target. With no `gradients` it compares the losses alone.
     It leaves no trace.
@@ -75,7 +82,7 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
             if gradients is not None:
                 gradients.finish()
                 gradients.multiply(1 / factor)
-            return _sketches(loss, gradients, crew)
+            return sketches_of(loss, gradients, crew)
 
     quiet.dtypes.clear()
     expected = whole()
@@ -88,21 +95,21 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
     if not _finite(expected):
         return False
     with trial(left_by_pieces):
-        pieces = [sample.take(slice(cut)), sample.take(slice(cut, None))]
+        pieces = [trim(sample.take(rows)) for rows in (slice(cut), slice(cut, None))]
         if gradients is None:
-            found = _sketches(method.forward(sample, pieces, Observer()), None, crew)
+            found = sketches_of(method.forward(sample, pieces, Observer()), None, crew)
         else:
-            found = _sketches(method.backward(sample, pieces, gradients, scale), gradients, crew)
+            found = sketches_of(method.backward(sample, pieces, gradients, scale), gradients, crew)
         host_draws = RandomState.capture().host_draws_since(start.random)
 
     if objective.precision == "fp16" and not _finite(found):  # an overflow, which lowers the scale
         return False
-    errors = _errors(expected, found)
+    errors = errors_between(expected, found)
     allowed = rounding.tolerance(epsilon)
     errors = {name: error for name, error in errors.items() if error > allowed}
     for sign, factor in rounding.NUDGES:
         if errors:
-            noise = _errors(expected, whole(sign * epsilon, factor))
+            noise = errors_between(expected, whole(sign * epsilon, factor))
             errors = {name: error for name, error in errors.items() if error > allowed + 2 * noise.get(name, 0)}
     if errors:
         raise _refusal(errors, sample.rows, host_draws)
@@ -123,7 +130,7 @@ def check(method: Method, sample: Batch, cut: int, gradients: Gradients | None, 
             raise
         except Exception:  # no real run has such values
             return False
-        return _errors({_LOSS: expected[_LOSS]}, _sketches(loss, None, crew))[_LOSS] > allowed
+        return errors_between({_LOSS: expected[_LOSS]}, sketches_of(loss, None, crew))[_LOSS] > allowed
 
     names = [name for name, _ in named]
     culprit = next((name for name, is_weight in named if is_weight), None)
@@ -145,7 +152,7 @@ def _shows_something(sketches: Sketches) -> bool:
     return _finite(sketches) and any(s.any() for name, s in sketches.items() if name != _LOSS or len(sketches) == 1)
 
 
-def _sketches(loss: float | None, gradients: Gradients | None, crew: Crew) -> Sketches:
+def sketches_of(loss: float | None, gradients: Gradients | None, crew: Crew) -> Sketches:
     """Each gradient folded into a few thousand sums, so that the check holds no second copy of them."""
     sketches = {_LOSS: torch.tensor([math.nan if loss is None else loss], dtype=torch.float64)}
     for name, gradient in (gradients.named(once=True) if gradients else {}).items():
@@ -158,7 +165,7 @@ def _sketches(loss: float | None, gradients: Gradients | None, crew: Crew) -> Sk
     return {name: sketch for own in crew.gather(sketches) for name, sketch in own.items()}
 
 
-def _errors(expected: Sketches, found: Sketches) -> dict[str, float]:
+def errors_between(expected: Sketches, found: Sketches) -> dict[str, float]:
     names = [name for name in expected | found if name != _LOSS]
     zero = torch.zeros(())
     scales = rounding.gradient_scales({name: rounding.norm(expected.get(name, zero)) for name in names})

@@ -1,0 +1,72 @@
+"""Other kernels for the same arithmetic: convolutions with the channels last, and a fused step of the optimizer."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from truefit.core.errors import PlanError
+from truefit.core.structure import forward_replaced
+
+_FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
+
+
+def convolutions(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+@contextmanager
+def channels_last(modules: list[nn.Module]) -> Iterator[None]:
+    """Their inputs are rearranged, and what follows keeps to that. The weights stay as they are."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(forward_replaced(module, functools.partial(_rearranged, module.forward)))
+        try:
+            yield
+        except RuntimeError as error:
+            if modules and "view size is not compatible" in str(error):
+                raise PlanError(
+                    "channels_last=True does not suit this model, which calls view() on what a convolution returns. "
+                    "Use reshape() there, or leave channels_last out."
+                ) from error
+            raise
+
+
+def can_fuse(optimizer: optim.Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return type(optimizer) in _FUSABLE and not any(g.get("differentiable") or g.get("foreach") for g in groups)
+
+
+def fused_step(optimizer: optim.Optimizer) -> None:
+    """The groups are changed for this step alone, so a checkpoint and the user's optimizer show no sign of it."""
+    before = [group.get("fused") for group in optimizer.param_groups]
+    try:
+        for group in optimizer.param_groups:
+            if _suits_fusing([p for p in group["params"] if p.grad is not None], optimizer.state):
+                group["fused"] = True
+        optimizer.step()
+    finally:
+        for group, setting in zip(optimizer.param_groups, before, strict=True):
+            group["fused"] = setting
+
+
+def _suits_fusing(parameters: list[Tensor], states: dict[Tensor, Any]) -> bool:
+    """The kernels walk through memory, and take it that all have their state already, or none."""
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse or parameter.dtype not in (torch.float32, torch.float64):
+            return False
+        if not (parameter.is_contiguous() and gradient.is_contiguous()):
+            return False
+        if states and (step := states.get(parameter, {}).get("step")) is not None:
+            states[parameter]["step"] = step.to(parameter.device, torch.float32)
+    return not states or len({bool(states.get(parameter)) for parameter in parameters}) == 1
+
+
+def _rearranged(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor) and args[0].ndim == 4:
+        args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+    return forward(*args, **kwargs)
