@@ -77,6 +77,15 @@ def test_padding_that_counts_is_not_trimmed(both_ways, loss):
     assert not find_plan(task, steps=10**5).trim
 
 
+def test_a_model_that_strides_over_positions_is_not_trimmed():
+    def step(model, batch):
+        pairs = batch[1].shape[1] // 2 * 2
+        return token_loss(model(batch[0])[:, :pairs], batch[1][:, :pairs])
+
+    with pytest.raises(PlanError, match="The padding cannot be trimmed"):
+        fit(make_task(Tagger(), padded((2, 4, 4, 6, 6, 8, 9)), step=step), TRIM)
+
+
 def test_the_planner_trims_and_stops_when_longer_rows_take_another_course():
     class Stretching(Tagger):
         def forward(self, tokens):

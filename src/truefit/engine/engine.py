@@ -26,7 +26,7 @@ from truefit.engine.schedule import Schedule
 from truefit.engine.split.formula import has_no_target
 from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.splitter import Splitter
-from truefit.engine.split.trimming import Trimmer
+from truefit.engine.split.trimming import CannotTrim, Trimmer, may_be_from_trimming
 from truefit.parallel.crew import ALONE, Again, Crew
 from truefit.parallel.layout import stages_of_blocks
 from truefit.parallel.optimizers import fit_to_share, hooks_watched
@@ -223,13 +223,14 @@ class Engine:
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
         scale = self.scale.value if self.plan.precision == "fp16" else 1.0
-        pieces = self.crew.deal(batch, self.plan)
+        pieces, trimmed = self.crew.deal(batch, self.plan), None
         try:
             with torch.enable_grad(), self._compiler.applied(len(pieces) == 1), self._recomputer.applied(audit=check):
                 if len(pieces) == 1:
                     loss = self._whole(pieces[0], start, scale)
                 else:
-                    trimmed = self.plan.trim and self._trimmer.pieces(batch, self.gradients, scale, due=check)
+                    if self.plan.trim:
+                        trimmed = self._trimmer.pieces(batch, self.gradients, scale, due=check)
                     if not trimmed:
                         self.splitter.check_if_due(batch, pieces, self.gradients, scale)
                     loss = self.splitter.method.backward(batch, trimmed or pieces, self.gradients, scale)
@@ -239,6 +240,8 @@ class Engine:
         except Exception as error:
             if len(pieces) == 1 and not isinstance(error, Again):
                 raise
+            if trimmed and may_be_from_trimming(error):
+                raise CannotTrim(getattr(error, "cause", f"the model fails on shorter rows ({error})")) from error
             self.splitter.recover(error)
             return False, None
         if loss is None:

@@ -9,14 +9,12 @@ import torch
 from truefit.core import rounding
 from truefit.core.batch import Batch
 from truefit.core.devices import synchronize
-from truefit.core.errors import PlanError
 from truefit.core.padding import Padding
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
 from truefit.engine import kernels
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
-from truefit.engine.failures import is_out_of_memory
 from truefit.engine.forecast import Forecast
 from truefit.engine.probes import trial
 from truefit.engine.quiet import Quiet
@@ -133,7 +131,5 @@ def _succeeds(engine: Engine, attempt: Callable[[], bool]) -> bool:
     try:
         with trial(engine), heap.set_to(engine.device, "lean"):
             return attempt()
-    except Exception as error:
-        if isinstance(error, PlanError | RuntimeError | ValueError | IndexError) or is_out_of_memory(error):
-            return False
-        raise
+    except Exception:  # the code has run without the lever, so the lever is the cause
+        return False

@@ -24,6 +24,10 @@ class CannotTrim(PlanError):
         self.cause = cause
 
 
+def may_be_from_trimming(error: Exception) -> bool:
+    return isinstance(error, Unsplittable | AssertionError) or is_about_shapes(error)
+
+
 class Trimmer:
     def __init__(self, plan: Plan, splitter: Splitter) -> None:
         self._plan, self._splitter = plan, splitter
@@ -61,7 +65,7 @@ class Trimmer:
                     self._splitter.checks += 1
                     return True
         except Exception as error:
-            if not isinstance(error, Unsplittable) and not is_about_shapes(error):
+            if not may_be_from_trimming(error):
                 raise
             cause = getattr(error, "cause", f"the model fails on shorter rows ({error})")
         else:
@@ -74,7 +78,9 @@ class Trimmer:
         lengths, count = padding.lengths(batch), min(self._plan.check_rows or 3, 3)
         padded = [row for row in range(batch.rows) if all(own[row] < width for width, own in lengths.items())]
         padded.sort(key=lambda row: sum(own[row] for own in lengths.values()))
+        # A model that strides over positions loses the last one of an odd length.
+        odd = [row for row in padded if all(own[row] % 2 for own in lengths.values())] or padded
         others = [row for row in range(batch.rows) if row not in padded]
         for number in range(min(len(padded), _MOST_SAMPLES) if count > 1 else 0):
-            start = (len(padded) // 3 + number * count) % len(padded)
-            yield batch.take([*padded[start:], *padded[:start], *others][:count])
+            first, start = odd[(len(odd) // 3 + number) % len(odd)], (len(padded) // 3 + number * count) % len(padded)
+            yield batch.take(list(dict.fromkeys([first, *padded[start:], *padded[:start], *others]))[:count])
