@@ -6,6 +6,7 @@ python examples/unequal_graphs.py fixed    # batches of one shape, for a model t
 
 import sys
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,7 @@ class CompiledOnce(truefit.Callback):
             self.stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
 
 
-def task_on(train: object, test: list[Data], **options: int) -> truefit.Task:
+def task_on(train: object, test: list[Data], **options: Any) -> truefit.Task:
     metrics = {"accuracy": lambda logits, labels: logits.argmax(1) == labels}
     return truefit.Task(Classifier(), train, test, loss=F.cross_entropy, metrics=metrics, **options)
 
@@ -70,13 +71,18 @@ def in_a_budget(train: list[Data], test: list[Data]) -> None:
     print(truefit.Trainer(max_epochs=4, memory="650MB").fit(task_on(train, test, batch_size=128)))
 
 
+def decay(optimizer: torch.optim.Optimizer, total_steps: int) -> torch.optim.lr_scheduler.LinearLR:
+    """A packed batch may be one large graph, whose gradient is noisy."""
+    return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_steps)
+
+
 def with_fixed_size(train: list[Data], test: list[Data]) -> None:
     size = FixedSizeOptions(num_nodes=4200, num_edges=16_800, num_graphs=65)
     sampler = StreamPackingSampler(train, 64, 4199, 16_799, base_sampler=RandomSampler(train))
     loader = DataLoader(train, batch_sampler=sampler, collate_fn=FixedSizeCollater(size))
     with ExitStack() as stack:
         trainer = truefit.Trainer(max_epochs=2, callbacks=[CompiledOnce(stack)])
-        run = trainer.fit(task_on(loader, test), truefit.Plan(compile=True))
+        run = trainer.fit(task_on(loader, test, scheduler=decay), truefit.Plan(compile=True))
     print(run)
     print(f"All {run.steps} updates ran the code that was compiled for the first.")
 

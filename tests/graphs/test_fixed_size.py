@@ -99,6 +99,12 @@ def test_padding_changes_neither_loss_nor_gradients_nor_metrics(level, target, m
     assert run.metrics == pytest.approx({"loss": by_graph(model, whole).item(), "right": right})
 
 
+def test_validation_graphs_need_no_packing():
+    data, collater = graphs(), FixedSizeCollater(FixedSizeOptions(14, 21))
+    task = Task(Network(), DataLoader(data, batch_sampler=[[0], [1]], collate_fn=collater), data, loss=F.cross_entropy)
+    assert fit(task).metrics["loss"] == pytest.approx(by_graph(task.model, Batch.from_data_list(data)).item())
+
+
 def test_batch_norm_over_padding_is_warned_of():
     model = Network(layer=BatchNorm(4), use=lambda layer, nodes, _: layer(nodes))
     with pytest.warns(TruefitWarning, match="padding changes"):

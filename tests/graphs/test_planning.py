@@ -52,15 +52,15 @@ def hungry_task(sizes):
 
 
 def test_pieces_are_sized_by_nodes_however_the_graphs_are_dealt():
-    task, seen = hungry_task([(2, 2)] * 20 + [(100, 50)] * 2 + [(2, 2)] * 18), []
+    task, seen = hungry_task([(2, 2)] * 20 + [(100, 50)] * 3 + [(2, 2)] * 17), []
     _, losses = plain(task, 1)
     task.model.register_forward_pre_hook(lambda _, inputs: seen.append((inputs[0].num_graphs, inputs[0].num_nodes)))
-    budget = room_for(110e6)
+    budget = room_for(140e6)
     run = fit(task, memory=budget)
     assert run.losses == pytest.approx(losses, rel=1e-12)
     assert run.peak_memory <= budget
     assert max(graphs for graphs, _ in seen) > 5
-    assert 100 <= max(nodes for _, nodes in seen) < 200
+    assert 100 <= max(nodes for _, nodes in seen) < 300
 
 
 def test_a_plan_of_the_users_is_sized_for_the_largest_graphs():

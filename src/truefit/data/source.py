@@ -285,7 +285,9 @@ def _training_collate(task: Task) -> Callable[[Any], Any]:
     """Plain validation samples are collated as the training loader collates its own."""
     loader = task.train_data
     batching = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-    return loader.collate_fn if batching and not graph_data.samples_from_a_graph(loader) else default_collate
+    if not batching or graph_data.samples_from_a_graph(loader):
+        return default_collate
+    return getattr(loader.collate_fn, "for_validation", loader.collate_fn)
 
 
 def _own_batch_size(data: Any) -> int | None:

@@ -7,7 +7,9 @@ import torch
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc", re.IGNORECASE
 )
-_SHAPE = re.compile(r"shape|\bsizes?\b|batch_size|dimension|out of (range|bounds)|more than 1 value", re.IGNORECASE)
+_SHAPE = re.compile(
+    r"shape|\bsizes?\b|batch_size|dimension|out of (range|bounds)|more than 1 value|indices in 'edge", re.IGNORECASE
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -54,13 +54,25 @@ class FixedSizeCollater:
                 raise ConfigError(f'levels[{name!r}] must be "nodes", "edges" or "graphs", not {level!r}.')
 
     def __call__(self, graphs: Sequence[Any]) -> Any:
+        return self._joined(graphs, must_fit=True)
+
+    def for_validation(self, graphs: Sequence[Any]) -> Any:
+        """For graphs that no sampler has packed. Validation is not compiled, so what does not fit stays unpadded."""
+        return self._joined(graphs, must_fit=False)
+
+    def _joined(self, graphs: Sequence[Any], *, must_fit: bool) -> Any:
         if not len(graphs):
             raise DataError("FixedSizeCollater was given no graph.")
         sizes = [sizes_of(graph, f"Sample {number} of the batch") for number, graph in enumerate(graphs)]
         for number, size in enumerate(sizes):
             if different := size.keys() ^ sizes[0].keys():
                 raise DataError(f"Only one of samples 0 and {number} has {different.pop()}. Give all the same types.")
-        shares = self._shares(sizes)
+        try:
+            shares = self._shares(sizes)
+        except DataError:
+            if must_fit:
+                raise
+            shares = []
         parts = self._parts_of_attributes(graphs, sizes)
         everything = [
             self._marked(copy.copy(graph), size, real=True) for graph, size in zip(graphs, sizes, strict=True)

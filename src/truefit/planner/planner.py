@@ -103,7 +103,9 @@ class Planner:
         """The plans without recomputation, from the plainest on."""
         for cut in self._cuts():
             size = cut.micro_batch
-            checks: tuple[int | None, ...] = (None,) if size is None or size > 2 else (None, 2)
+            # The check may need more than a piece: of one or two rows, or of one large graph.
+            small = cut.limits_graphs or (size is not None and size <= 2)
+            checks: tuple[int | None, ...] = (None, 2) if small else (None,)
             if unchecked:
                 checks = (1,) if size == 1 else ()
             for check_rows in checks:
