@@ -138,7 +138,7 @@ def test_the_users_own_exception_comes_back_with_the_weights_so_far():
         fit(task, STAGES, callbacks=callbacks)
     assert caught.value.row == 7
     assert "On rank 1" in caught.value.__notes__[0]
-    assert "in fail" in caught.value.__notes__[0]
+    assert 'raise Broken(7, why="bad")' in caught.value.__notes__[0]
     assert_same_state(task.model, plain_loop(make_task(data=points(21)[:14]))[0], 1e-10)
 
 

@@ -1,6 +1,7 @@
 """Sending a job to workers on this machine. The model's weights go apart, so that each reads only its own."""
 
 import io
+import marshal
 import pickle
 import types
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which tracebacks need
+                return marshal.loads, (marshal.dumps(value),)
             if isinstance(value, nn.Parameter) and value in apart:
                 state = (vars(value), *gradient_hooks(value))
                 return _parameter, (tuple(value.shape), value.dtype, value.requires_grad), state, None, None, _set_state
