@@ -1,0 +1,119 @@
+"""The names that a page's code takes for granted. A page that needs others has a function in `OF_PAGES`."""
+
+from collections import OrderedDict
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import truefit
+from tests.support import make_task, mlp, points
+
+
+def tiny_task():
+    return make_task(data=points(20), val_data=points(), batch_size=10)
+
+
+def names_for(page):
+    task = tiny_task()
+    common = {"torch": torch, "nn": nn, "F": F, "truefit": truefit, "Plan": truefit.Plan, "trainer": truefit.Trainer()}
+    data = {"data": task.train_data, "train_data": task.train_data, "val_data": task.val_data}
+    own = OF_PAGES.get(page.stem, dict)()
+    return common | data | {"task": task, "model": task.model, "plan": truefit.Plan(micro_batch=3)} | own
+
+
+def _adapters():
+    layers = OrderedDict(q_proj=nn.Linear(4, 8), v_proj=nn.Linear(8, 8), classifier=nn.Linear(8, 3))
+    return {"model": nn.Sequential(layers).double()}
+
+
+def _checkpoints():
+    truefit.Trainer(run_dir="runs/a").fit(tiny_task())
+    return {}
+
+
+def _resuming():
+    truefit.Trainer(run_dir="runs/b", callbacks=[truefit.WeightAverage()]).fit(tiny_task())
+    return {}
+
+
+def _devices():
+    return {"task": make_task(data=points(8), batch_size=8), "MyModel": mlp, "loss": F.cross_entropy}
+
+
+def _graphs():
+    from torch_geometric.data import Data
+    from torch_geometric.nn import global_mean_pool
+
+    class Pooled(nn.Linear):
+        def forward(self, batch):
+            return global_mean_pool(super().forward(batch.x), batch.batch, size=batch.num_graphs)
+
+    edges = torch.tensor([[0, 1], [1, 2]])
+    graphs = [Data(torch.randn(3 + n, 4), edges, y=torch.tensor([n % 3])) for n in range(6)]
+    return {
+        "model": Pooled(4, 3),
+        "graphs": graphs,
+        "val_graphs": graphs,
+        "RandomSampler": torch.utils.data.RandomSampler,
+    }
+
+
+def _lightning():
+    from tests.tuner.toys import Data, Sized
+
+    module = Sized(batch_size=None)
+    module.lr = 0.1
+    return {"module": module, "data": Data(samples=12)}
+
+
+def _pretraining():
+    torch.manual_seed(0)
+    images = list(zip(torch.randn(8, 3, 8, 8), range(8), strict=True))
+    return {"train_data": images, "val_data": images}
+
+
+def _testing():
+    class MyLayer(nn.Linear):
+        def __init__(self, width):
+            super().__init__(width, width)
+
+        def forward(self, x, edge_index):
+            return x.index_add(0, edge_index[1], super().forward(x)[edge_index[0]])
+
+    inputs = {"x": torch.randn(4, 16), "edge_index": torch.tensor([[0, 1, 2], [1, 2, 3]])}
+    return inputs | {"MyLayer": MyLayer, "MyFusedNorm": nn.LayerNorm}
+
+
+def _transformers():
+    from tokenizers import Tokenizer, models
+    from transformers import BertConfig, BertForSequenceClassification, PreTrainedTokenizerFast
+
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0, initializer_range=0.5)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"_": 0}, "_")), pad_token="_")
+    # One batch, so that the order of the data makes no difference.
+    rows = [{"input_ids": torch.randint(1, 9, (2 + n % 5,)).tolist(), "label": n % 2} for n in range(32)]
+    model = BertForSequenceClassification(config).double()
+    return {"model": model, "tokenizer": tokenizer, "train_data": rows, "val_data": rows}
+
+
+OF_PAGES = {
+    "adapters": _adapters,
+    "checkpoint-format": _checkpoints,
+    "devices": _devices,
+    "finders": _lightning,
+    "graphs": _graphs,
+    "lightning": _lightning,
+    "pretraining": _pretraining,
+    "resuming": _resuming,
+    "testing": _testing,
+    "transformers": _transformers,
+}
