@@ -28,8 +28,7 @@ SMALLER = {
     "models.ViT(": "models.ViT(image_size=8, patch_size=4, hidden_size=12, mlp_size=8, num_layers=2, ",
     "assert_parity(ConvNet())": "assert_parity(ConvNet(), steps=3)",
 }
-# Their options are checked, and tests of their own run them.
-NOT_RUN = ("demo", "finetune")
+NOT_RUN = ("demo",)  # it has a test of its own
 
 
 def blocks_of(page, *languages):

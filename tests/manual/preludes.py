@@ -1,6 +1,7 @@
 """The names that a page's code takes for granted. A page that needs others has a function in `OF_PAGES`."""
 
 from collections import OrderedDict
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +40,19 @@ def _resuming():
 
 def _devices():
     return {"task": make_task(data=points(8), batch_size=8), "MyModel": mlp, "loss": F.cross_entropy}
+
+
+def _files_and_models():
+    """A folder with a model's name is taken before the hub is asked."""
+    from tests.recipes.finetune import toys
+
+    toys.saved(toys.gpt, "distilbert/distilgpt2")
+    toys.saved(toys.roberta, "distilbert/distilbert-base-uncased")
+    toys.saved(toys.dinov2, "facebook/dinov2-small")
+    toys.write_pictures(Path("photos"), 5)
+    Path("plays.txt").write_text("the film is very good\n" * 40)
+    Path("reviews.csv").write_text("\n".join(map(",".join, [("text", "label"), *toys.reviews(16)])), "utf-8")
+    return {}
 
 
 def _graphs():
@@ -106,10 +120,12 @@ def _transformers():
 
 
 OF_PAGES = {
+    "README": _files_and_models,
     "adapters": _adapters,
     "checkpoint-format": _checkpoints,
     "devices": _devices,
     "finders": _lightning,
+    "finetuning": _files_and_models,
     "graphs": _graphs,
     "lightning": _lightning,
     "pretraining": _pretraining,
