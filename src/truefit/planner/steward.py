@@ -240,7 +240,7 @@ class Steward:
 
     def _tighten(self, plan: Plan, cause: str, choice: Choice | None = None) -> None:
         self._adopt(plan)
-        self.on_change(replace(choice or Choice(plan, cause), reason=f"{cause}."))
+        self.on_change(replace(choice or Choice(plan, cause), reason=f"{cause.rstrip(',')}."))
         warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
 
     def _adopt(self, plan: Plan) -> None:
