@@ -1,4 +1,4 @@
-"""Two processes against one, each with one thread, beside torch's DDP. It takes about six minutes.
+"""Two processes against one, each with one thread, beside torch's DDP.
 
 python benchmarks/devices.py [speed | memory | vit_base]
 
@@ -36,7 +36,7 @@ SIDES = {
 
 def vit_task() -> truefit.Task:
     torch.manual_seed(0)
-    return workloads.vit(layers=8, image_size=160)
+    return workloads.vit(layers=8, image_size=112)
 
 
 def timed(plan: Plan) -> tuple[float, list[float]]:

@@ -46,7 +46,8 @@ class Compiler:
             try:
                 yield
             except torch_private.compiler_errors() as error:
-                cause = str(error).strip().partition("\n")[0]
+                first, *rest = str(error).strip().splitlines() or [""]
+                cause = " ".join([first, *rest[: first.endswith(":")]])
                 raise PlanError(f"torch.compile failed: {cause.rstrip('.')}. Leave compile out.") from error
 
 

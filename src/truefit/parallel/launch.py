@@ -147,7 +147,9 @@ class _Worker:
             self.process.wait(1)
         code = self.process.returncode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
-        hint = " The system does that when it runs out of memory: state a budget." * (code == -signal.SIGKILL)
+        hint = " The system does that when it runs out of memory, which a lower memory= prevents." * (
+            code == -signal.SIGKILL
+        )
         self.done, self.died, self.error = True, True, WorkerError(f"Rank {self.rank} {how}.{hint}")
 
 

@@ -29,7 +29,8 @@ def budget_error(
     needed = smallest_budget(footprint)
     lines[0] += f" The smallest budget that works is {format_bytes(needed)}, with {describe(plan)}:"
     return BudgetError(
-        "\n".join([*lines, str(footprint), *_remedies(footprint, refusal), *_lora(model, forecast, plan)]), needed
+        "\n".join([*lines, str(footprint), *_remedies(footprint, refusal), *_lora(model, forecast, plan, needed)]),
+        needed,
     )
 
 
@@ -52,13 +53,13 @@ def smallest_budget(footprint: Footprint) -> int:
     return math.ceil(size / unit) * unit
 
 
-def _lora(model: nn.Module, forecast: Forecast, plan: Plan) -> list[str]:
+def _lora(model: nn.Module, forecast: Forecast, plan: Plan, needed: int) -> list[str]:
     """With the activations of the whole model in training, which LoRA's are close to."""
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     if has_adapters(model) or not 0 < (size := lora_parameters(model)) < trained:
         return []
     footprint = forecast.footprint(plan, trained_share=size / trained)
-    if footprint is None:
+    if footprint is None or smallest_budget(footprint) >= needed:
         return []
     return [
         f"- LoRA of rank 8 would train {size:,} of the {trained:,} parameters, in a budget of about "
