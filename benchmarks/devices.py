@@ -1,6 +1,6 @@
 """Two processes against one, each with one thread, beside torch's DDP.
 
-python benchmarks/devices.py [speed | memory | vit_base]
+python benchmarks/devices.py [speed [PIXELS] | memory | vit_base]
 
 speed:    the time of an update. The sides take turns, and each ratio is formed within a round.
 memory:   what each process holds of a model that is mostly weights, built on the meta device, and its peak.
@@ -36,7 +36,7 @@ SIDES = {
 
 def vit_task() -> truefit.Task:
     torch.manual_seed(0)
-    return workloads.vit(layers=8, image_size=112)
+    return workloads.vit(layers=8, image_size=int(sys.argv[2]) if sys.argv[2:] else 224)
 
 
 def timed(plan: Plan) -> tuple[float, list[float]]:

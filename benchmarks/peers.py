@@ -3,7 +3,7 @@
 python benchmarks/peers.py [convnet | vit | lora | further_conv | further_text ...] [--text FILE] [--rounds 3]
 
 `lora` takes its speeches from a text file in which blank lines part them. The peers get the size of piece with which
-a hand-written loop is fastest inside the budget. An update is timed from one step of the optimizer to the next.
+a hand-written loop is fastest inside the budget. An update is timed from one optimizer step to the next.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def speeches(text: str, count: int):
 def child(name: str, side: str, size: str, text: str, folder: str) -> dict:
     import loops
     import torch
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import truefit
 
@@ -109,7 +109,7 @@ def child(name: str, side: str, size: str, text: str, folder: str) -> dict:
             result["error"] = float((found - right).norm() / right.norm())
         times.append(time.perf_counter())
 
-    register_optimizer_step_pre_hook(note)
+    register_optimizer_step_post_hook(note)
     if side.startswith("truefit"):
         start, plan = time.perf_counter(), truefit.Plan()
         if side != "truefit Plan()":
