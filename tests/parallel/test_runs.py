@@ -86,6 +86,8 @@ class Noisy(Dataset):
 
 def test_a_replica_loads_its_own_rows_with_the_augmentation_of_one_process(on_ranks):
     def train(plan):
+        import torch_geometric  # noqa: F401  # telling graphs from other rows must cost no sample
+
         fit(task := make_task(data=Noisy(), batch_size=5, shuffle=True), plan)
         return task.train_data.loaded, task.model
 

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
-from truefit.core import pyg
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
@@ -56,23 +56,21 @@ class Reader(Dataset[Batch]):
     ) -> None:
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
-        self._rows_apart: bool | None = None
+        self._holds_graphs: bool | None = None
 
-    def keeps_rows_apart(self, job: Job) -> bool:
-        """Whether some of a batch's rows can be made without the others. Graphs are cut by the sizes of them all."""
-        if self._collate is not default_collate or self.ready_made:
-            return False
-        if self._rows_apart is None:
-            # A generator of the data set's own would give each replica the same draws.
-            self._rows_apart = not generators_in(self.dataset) and not (
-                pyg.is_loaded() and self[job._replace(indices=job.indices[:1])].graph_sizes is not None
-            )
-        return self._rows_apart
+    @cached_property
+    def keeps_rows_apart(self) -> bool:
+        """Whether some of a batch's rows can be made without the others. A generator of its own would repeat."""
+        return self._collate is default_collate and not self.ready_made and not generators_in(self.dataset)
 
     def __getitem__(self, job: Job) -> Batch:
-        if (own := job.own) is not None:
-            part = Job(job.epoch, job.number, job.position + own.start, job.indices[own.start : own.stop])
-            return Share(self[part].data if own else None, len(job.indices), own=own, indices=repr(job.indices))
+        if (own := job.own) is not None and not self._holds_graphs:
+            part, rows = None, own or range(self._holds_graphs is None)  # with none of its own, it looks at one
+            if rows:
+                part = self[Job(job.epoch, job.number, job.position + rows.start, job.indices[rows.start : rows.stop])]
+                self._holds_graphs = part.graph_sizes is not None
+            if not self._holds_graphs:  # graphs are cut by the sizes of them all
+                return Share(part.data if part and own else None, len(job.indices), own=own, indices=repr(job.indices))
         dataset = self.dataset
         if type(dataset) is TensorDataset and self._collate is default_collate and not self.ready_made:
             index = torch.as_tensor(job.indices)

@@ -210,7 +210,7 @@ class Source:
         self._pool = self._latest = None
 
     def _own_part(self, job: Job) -> Job:
-        if self.replica[1] == 1 or not self._reader.keeps_rows_apart(job):
+        if self.replica[1] == 1 or not self._reader.keeps_rows_apart:
             return job
         return job._replace(indices=list(job.indices), own=portion(len(job.indices), *self.replica))
 
