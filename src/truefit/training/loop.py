@@ -147,7 +147,7 @@ class Loop:
     def _fetch(self, batches: Iterator[Batch]) -> Batch | None:
         try:
             return next(batches, None)
-        except RuntimeError:
+        except Exception:  # a worker that ends may also break the pipe in the middle of a batch
             self.interrupts.explain_failed_loading()
             raise
 

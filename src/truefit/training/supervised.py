@@ -56,7 +56,7 @@ def evaluate(
                     raise _PlanChanged
                 rows = batch.rows
                 yield batch
-        except RuntimeError:
+        except Exception:  # a worker that ends may also break the pipe in the middle of a batch
             signals.explain_failed_loading()
             raise
         if not rows:
