@@ -9,6 +9,15 @@ from truefit.core.arguments import counted, flag, optional_whole_number, whole_n
 from truefit.core.errors import ConfigError
 
 _FORMAT = 1
+_SWITCHES = {
+    "compile": "compiled",
+    "trim": "padding trimmed",
+    "chunked_loss": "loss in chunks",
+    "channels_last": "channels last",
+    "im2col": "convolutions as matrix products",
+    "fused": "fused optimizer",
+    "prefetch": "loading ahead",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,6 +45,9 @@ class Plan:
         trim: whether pieces take rows of like length, without their padding. Short rows then come more at once.
         channels_last: whether 2-D convolutions, and what follows them, work with the channels last in memory.
         fused: whether torch's SGD, Adam or AdamW steps in one kernel.
+        im2col: on a CPU, whether convolutions run as plain matrix products, which is faster for very small ones.
+        chunked_loss: whether the output layer and its cross-entropy run in chunks, on labelled positions alone.
+        prefetch: whether the next training batches are loaded, and sent to a GPU, while an update is computed.
     """
 
     micro_batch: int | None = None
@@ -54,6 +66,9 @@ class Plan:
     trim: bool = False
     channels_last: bool = False
     fused: bool = False
+    im2col: bool = False
+    chunked_loss: bool = False
+    prefetch: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -74,7 +89,7 @@ class Plan:
             raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
         if self.heap not in (None, "pooled", "lean"):
             raise ConfigError(f'heap must be "pooled", "lean" or None, not {self.heap!r}.')
-        for name in ("shard", "compile", "exact", "trim", "channels_last", "fused"):
+        for name in ("shard", "exact", *_SWITCHES):
             flag(name, getattr(self, name))
         if self.trim and self.micro_batch is None:
             raise ConfigError("trim=True needs micro_batch, which says how large a piece may be.")
@@ -148,13 +163,7 @@ def describe(plan: Plan) -> str:
         parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
     if plan.precision:
         parts.append(plan.precision)
-    switches = {
-        "compiled": plan.compile,
-        "padding trimmed": plan.trim,
-        "channels last": plan.channels_last,
-        "fused optimizer": plan.fused,
-    }
-    parts += [name for name, on in switches.items() if on]
+    parts += [words for name, words in _SWITCHES.items() if getattr(plan, name)]
     if plan.heap:
         parts.append(f"{plan.heap} heap")
     return ", ".join(parts)

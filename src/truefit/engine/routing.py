@@ -28,7 +28,7 @@ from truefit.engine.failures import is_about_shapes
 from truefit.engine.objective import Objective
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.leftovers import spoiled
-from truefit.memory.ledger import flops_of
+from truefit.memory.costs import flops_of
 from truefit.parallel.holdings import Originals
 from truefit.parallel.route import Call, Leg, Origin, Route
 

@@ -19,9 +19,9 @@ from truefit.core.torch_private import (
     storages,
     written_arguments,
 )
+from truefit.memory.costs import bytes_of, flops_of, scratch_of, traffic_of
 from truefit.memory.trace import Trace
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the left matrix is among the arguments
 _NEAR = 8  # times the largest allocation so far
 
 
@@ -90,12 +90,12 @@ class Ledger(TorchDispatchMode):
                 self._resize(self._open[id(storage)][0], storage.nbytes())
             elif id(storage) not in known:
                 self._allocate(storage, position + in_place)
-        if scratch := _scratch(name, inputs, outputs):
+        if scratch := scratch_of(name, inputs, outputs):
             self._born.append(position)
             self._freed.append(position + 1)
             self._sizes.append(scratch)
         self._flops.append(flops_of(name, args, outputs))
-        self._traffic.append(0 if getattr(op, "is_view", False) else _traffic(inputs, outputs))
+        self._traffic.append(0 if getattr(op, "is_view", False) else traffic_of(inputs, outputs))
         if self._live + scratch > self._limit:
             raise OverLimit
         return result
@@ -127,7 +127,7 @@ class Ledger(TorchDispatchMode):
 
     def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
         outputs = [t for t in tree.tensors(getattr(output, "logits", output)) if t.layout == torch.strided]
-        self._output, start = sum(map(_bytes, outputs)), len(self._flops)
+        self._output, start = sum(map(bytes_of, outputs)), len(self._flops)
         self._loss_span = (start, start)
         for tensor in outputs:
             if tensor.grad_fn is not None:
@@ -141,37 +141,6 @@ def _foreseen(op: Any, args: Any, kwargs: dict[str, Any], otherwise: int) -> int
     try:
         args, kwargs = tree.map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
         kwargs |= {"device": "meta"} if "device" in argument_names(op) else {}
-        return sum(map(_bytes, tree.tensors(op(*args, **kwargs))))
+        return sum(map(bytes_of, tree.tensors(op(*args, **kwargs))))
     except Exception:  # its result depends on values
-        return min(otherwise, 2 * sum(map(_bytes, tree.tensors(args))))
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else 0
-
-
-def _traffic(inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    return sum(map(_bytes, (*inputs, *outputs)))
-
-
-def _scratch(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
-    if outputs[0].device.type != "cpu":
-        return 0
-    if name == "convolution":
-        return max(_bytes(inputs[0]), _bytes(outputs[0])) + _bytes(inputs[1])
-    if name == "convolution_backward":
-        return _bytes(inputs[0]) + _bytes(inputs[1]) + _bytes(inputs[2])
-    return 0
-
-
-def flops_of(name: str, args: Any, outputs: list[Tensor]) -> float:
-    if name in _PRODUCTS:
-        return 2.0 * outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
-    if name == "convolution":
-        return 2.0 * outputs[0].numel() * math.prod(args[1].shape[1:])
-    if name == "convolution_backward":
-        return 4.0 * args[0].numel() * math.prod(args[2].shape[1:])
-    if "scaled_dot_product" in name:
-        return (10.0 if "backward" in name else 4.0) * args[0].numel() * args[2].shape[-2]
-    return 0.0
+        return min(otherwise, 2 * sum(map(bytes_of, tree.tensors(args))))

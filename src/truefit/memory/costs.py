@@ -1,0 +1,40 @@
+"""What one operator costs: its arithmetic, its traffic, and the memory that it takes for itself."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the left matrix is among the arguments
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else 0
+
+
+def traffic_of(inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    return sum(map(bytes_of, (*inputs, *outputs)))
+
+
+def scratch_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
+    if outputs[0].device.type != "cpu":
+        return 0
+    if name == "convolution":
+        return max(bytes_of(inputs[0]), bytes_of(outputs[0])) + bytes_of(inputs[1])
+    if name == "convolution_backward":
+        return bytes_of(inputs[0]) + bytes_of(inputs[1]) + bytes_of(inputs[2])
+    return 0
+
+
+def flops_of(name: str, args: Any, outputs: list[Tensor]) -> float:
+    if name in _PRODUCTS:
+        return 2.0 * outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
+    if name == "convolution":
+        return 2.0 * outputs[0].numel() * math.prod(args[1].shape[1:])
+    if name == "convolution_backward":
+        return 4.0 * args[0].numel() * math.prod(args[2].shape[1:])
+    if "scaled_dot_product" in name:
+        return (10.0 if "backward" in name else 4.0) * args[0].numel() * args[2].shape[-2]
+    return 0.0
