@@ -38,21 +38,28 @@ def clear(model: nn.Module) -> None:
         _registries.pop(module, None)
 
 
-@contextmanager
-def loss_terms(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Afterwards the list holds the loss terms registered inside, if the model is training, and no module does."""
-    terms: list[Tensor] = []
-    _take(model)
-    enabled = set(access_enabled)
-    try:
-        yield terms
-    finally:
-        if taken := _take(model):
-            access_enabled.difference_update(set(model.modules()) - enabled)
-    for path, term in taken if model.training else ():
-        if not isinstance(term, Tensor) or term.numel() != 1:
-            raise AdapterError(f"{path or 'The model'} registered an {LOSS} that is no scalar tensor. Use .mean().")
-        terms.append(term)
+class LossTerms:
+    """Afterwards its list holds the loss terms registered inside, if the model is training, and no module does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._terms: list[Tensor] = []
+
+    def __enter__(self) -> list[Tensor]:
+        if _registries:
+            _take(self._model)
+        self._enabled = set(access_enabled) if access_enabled else set()
+        return self._terms
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        model = self._model
+        if not _registries or not (taken := _take(model)):
+            return
+        access_enabled.difference_update(set(model.modules()) - self._enabled)
+        for path, term in taken if model.training and failure is None else ():
+            if not isinstance(term, Tensor) or term.numel() != 1:
+                raise AdapterError(f"{path or 'The model'} registered an {LOSS} that is no scalar tensor. Use .mean().")
+            self._terms.append(term)
 
 
 @contextmanager

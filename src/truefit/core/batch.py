@@ -93,7 +93,7 @@ class Batch:
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.to(device, copy=True)
+                return leaf.clone() if leaf.device == device else leaf.to(device)
             if isinstance(leaf, np.ndarray):
                 return leaf.copy()
             if pyg.is_graph(leaf):

@@ -32,6 +32,17 @@ class Unsplittable(PlanError):
         return f"The batch cannot be split exactly: {self.cause}. {self.remedy}".strip()
 
 
+class CannotChunk(PlanError):
+    """The logits are used in a way that needs them to have existed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"The loss cannot be taken in chunks: {self.cause}. Leave chunked_loss out."
+
+
 class BudgetError(TruefitError):
     """The run does not fit in memory. `needed` is the smallest budget that works, in bytes, where it is known."""
 

@@ -4,8 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,9 +13,8 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class RandomState:
-    """The state of the host's three generators, and of the device's own."""
+class RandomState(NamedTuple):
+    """The state of the host's three generators, and of the device's own. Python's and NumPy's may be left out."""
 
     python: Any
     numpy: Any
@@ -25,9 +23,11 @@ class RandomState:
     accelerator: Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device = CPU) -> Self:
+    def capture(cls, device: torch.device = CPU, *, torch_only: bool = False) -> Self:
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), device, accelerator)
+        if torch_only:
+            return cls(None, None, torch.default_generator.get_state(), device, accelerator)
+        return cls(random.getstate(), np.random.get_state(), torch.default_generator.get_state(), device, accelerator)
 
     def to_dict(self) -> dict[str, Any]:
         states = {"python": self.python, "numpy": self.numpy, "host": self.host, "accelerator": self.accelerator}
@@ -45,8 +45,9 @@ class RandomState:
         return self.python != earlier.python or not same_numpy
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        if self.python is not None:
+            random.setstate(self.python)
+            np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
         if self.accelerator is not None:
             torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)

@@ -112,15 +112,19 @@ class Attributes:
 class Snapshot:
     """What a forward pass may change: buffers and random state, and attributes if asked."""
 
-    def __init__(self, modules: list[nn.Module], device: torch.device, *, attributes: bool = False) -> None:
+    def __init__(
+        self, modules: list[nn.Module], device: torch.device, *, attributes: bool = False, torch_only: bool = False
+    ) -> None:
+        """`torch_only` leaves out Python's and NumPy's generators, whose state takes far longer to read."""
         self.buffers = Buffers(modules)
-        self.random = randomness.RandomState.capture(device)
-        self._attributes = Attributes(modules if attributes else ())
+        self.random = randomness.RandomState.capture(device, torch_only=torch_only)
+        self._attributes = Attributes(modules) if attributes else None
 
     def restore(self) -> None:
         self.buffers.restore()
         self.random.restore()
-        self._attributes.restore()
+        if self._attributes is not None:
+            self._attributes.restore()
 
 
 def modules_of(task: Task) -> list[nn.Module]:

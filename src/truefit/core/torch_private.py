@@ -124,6 +124,29 @@ def faked() -> Iterator[None]:
         logger.disabled = disabled
 
 
+def all_finite(tensors: list[Tensor], one: Tensor) -> bool:
+    """In one call, for dense tensors on the device of `one`, which holds a float32 1. They are multiplied by it."""
+    found = torch.zeros_like(one)
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+    return not found.item()
+
+
+class PlainCpuKernels:
+    """Inside, torch uses neither oneDNN nor NNPACK, so a convolution is a matrix product on its unfolded input."""
+
+    def __enter__(self) -> None:
+        self._before = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
+        self._set(False, False)
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._before)
+
+    @staticmethod
+    def _set(onednn: bool, nnpack: bool) -> None:
+        torch._C._set_mkldnn_enabled(onednn)
+        torch._C._set_nnpack_enabled(nnpack)
+
+
 def tf32_in_use() -> bool:
     backends = torch.backends
     return "tf32" in (backends.cuda.matmul.fp32_precision, getattr(backends.cudnn, "conv").fp32_precision)  # noqa: B009

@@ -8,12 +8,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_LEAVES = (Tensor, PackedSequence)
+_SEQUENCES = (tuple, list)
+
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
     """The (key, child) pairs of a container, or None for a leaf."""
-    if isinstance(value, Tensor | PackedSequence):
+    if isinstance(value, _LEAVES):
         return None
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return list(enumerate(value))
     if isinstance(value, Mapping):
         return list(value.items())
@@ -40,6 +43,8 @@ def rebuild(container: Any, pairs: list[tuple[Any, Any]]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if (kind := type(value)) in _SEQUENCES:  # the usual case, in the path of every update
+        return kind([function(item) if type(item) is Tensor else map_leaves(function, item) for item in value])
     pairs = children(value)
     if pairs is None:
         return function(value)

@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,13 +31,13 @@ class Compiler:
             )
         self._entries = {module: torch.compile(_new_entry(), options=dict(_OPTIONS)) for module in modules}
 
-    @contextmanager
-    def applied(self, wanted: bool = True) -> Iterator[None]:
+    def applied(self, wanted: bool = True) -> AbstractContextManager[None]:
         """The backward pass belongs inside too: it is compiled when it first runs."""
         # Code that the compiler first meets under a dispatch mode is never compiled afterwards.
-        if not wanted or not self._entries or torch_private.in_dispatch_mode():
-            yield
-            return
+        return self._applied() if wanted and self._entries and not torch_private.in_dispatch_mode() else nullcontext()
+
+    @contextmanager
+    def _applied(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch_private.faithful_compiler())
             for module, entry in self._entries.items():
@@ -56,7 +56,7 @@ def modules_to_compile(task: Task, plan: Plan) -> list[nn.Module]:
         return []
     if plan.processes > 1:
         raise PlanError("compile=True cannot be combined with stages or replicas. Leave compile out.")
-    if plan.recompute:  # the record of a block's state cannot be traced, so compiling happens inside it
+    if plan.recompute or plan.chunked_loss:  # neither a block's record nor logits that are put off can be traced
         return list(find_blocks(task.model).values())
     # A step may call the model's parts and never its forward.
     parts = [part for child in task.model.children() for part in callable_parts(child)] if task.step else []

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from truefit.core.batch import Batch
 from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
+from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot, modules_of
 from truefit.core.structure import find_blocks
 from truefit.core.task import Task, build_optimizer, outside_parameters
@@ -93,15 +93,17 @@ class Engine:
                 f"fused=True is for torch's own SGD, Adam and AdamW without foreach, and the optimizer is "
                 f"{type(self.optimizer).__name__}. Leave fused out."
             )
-        self._convolutions = kernels.convolutions(self.task.model) if plan.channels_last else []
+        self._kernels = kernels.Kernels(self.task, plan, self.device)
         self._recomputer.choose(plan.recompute)
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
-        self.plan = plan
+        self.plan, self._is_spread = plan, plan.is_spread
         self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
         self._evaluator = Evaluator(self.task, plan, self.device, self.crew)
         self.splitter = Splitter(self._objective, plan)
         self._trimmer = Trimmer(plan, self.splitter)
         self._first_step = self.steps + 1
+        # Where a pass is repeated only after a failure, the host's generators are saved once it is seen to use them.
+        self._may_draw_on_host = plan.processes > 1 or any((plan.micro_batch, plan.recompute, plan.precision == "fp16"))
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model, the optimizer and the generators."""
@@ -143,11 +145,11 @@ class Engine:
         self.splitter.begin(check=check)
         if check:
             batch = self.crew.whole(batch, compare=True)
-        start = Snapshot(self._modules, self.device)
+        start = Snapshot(self._modules, self.device, torch_only=not (check or self._may_draw_on_host))
         try:
             while True:
                 self.gradients.clear()
-                with self.crew.installed(), kernels.channels_last(self._convolutions):
+                with self.crew.installed(), self._kernels.applied():
                     done, loss = self._attempt(batch, start, check)
                 if done:
                     break
@@ -156,6 +158,8 @@ class Engine:
             self.gradients.clear()
             start.restore()
             raise
+        if check and not self._may_draw_on_host:
+            self._may_draw_on_host = RandomState.capture().host_draws_since(start.random)
         if loss is None:
             self.gradients.clear()
             start.buffers.restore()
@@ -165,11 +169,11 @@ class Engine:
         """Clips the gradient, and steps the optimizer and the scheduler."""
         if self.task.clip_norm is not None:
             self.gradients.clip(self.task.clip_norm)
-        with hooks_watched(self.optimizer) if self.plan.is_spread else nullcontext():
-            if self.plan.fused:
-                kernels.fused_step(self.optimizer)
-            else:
-                self.optimizer.step()
+        if self._is_spread:
+            with hooks_watched(self.optimizer):
+                self._step()
+        else:
+            self._step()
         self.steps += 1
         if self.plan.precision == "fp16":
             self.scale.succeed()
@@ -180,7 +184,7 @@ class Engine:
         try:
             with (
                 torch.set_grad_enabled(backward),
-                kernels.channels_last(self._convolutions),
+                self._kernels.applied() if backward else self._kernels.for_validation(),
                 self._recomputer.applied(audit=audit),
             ):
                 outcome = self._objective.watch(piece, tolerant=True)[0] if watched else self._objective.run(piece)
@@ -195,7 +199,7 @@ class Engine:
         """How the batch would be split into pieces of `size` rows, found on a few of them. It may be refused."""
         while True:
             try:
-                with torch.enable_grad(), self._recomputer.applied(audit=False):
+                with torch.enable_grad(), self._kernels.applied(), self._recomputer.applied(audit=False):
                     self.splitter.check_if_due(batch, batch.split(size), self.gradients)
                     if self.plan.check_rows == 1:  # what can be seen in single rows
                         pair = batch.take(slice(2))
@@ -208,17 +212,23 @@ class Engine:
 
     def can_trim(self, batch: Batch) -> bool:
         """Whether the batch has padding, and the check passes without it. It may also be refused."""
-        with torch.enable_grad(), self._recomputer.applied(audit=False):
+        with torch.enable_grad(), self._kernels.applied(), self._recomputer.applied(audit=False):
             return self._trimmer.pieces(batch, self.gradients, 1.0, due=True) is not None
 
     def evaluate(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         self.gradients.clear()
-        with self.crew.installed():
+        with self.crew.installed(), self._kernels.for_validation():
             return self._evaluator.run(batches)
 
     def end_epoch(self, metrics: dict[str, Any] | None) -> None:
         """`metrics` are those of the epoch's validation, if it had one."""
         self._schedule.after_epoch(metrics)
+
+    def _step(self) -> None:
+        if self.plan.fused:
+            kernels.fused_step(self.optimizer)
+        else:
+            self.optimizer.step()
 
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
@@ -261,11 +271,12 @@ class Engine:
             if outcome.count is not None and outcome.count == 0:
                 return None
             loss = outcome.loss()
-            if not math.isnan(value := loss.item()):
+            # On an accelerator, reading the loss first would leave it idle until the backward pass is under way.
+            if (loss.requires_grad and not loss.is_cpu) or not math.isnan(loss.item()):
                 if not loss.requires_grad:
                     raise no_gradient_error()
                 (loss if scale == 1 else loss * scale).backward()
-            return value
+            return loss.item()
 
         value = self.crew.run(batch, visit, backward=self.gradients.add)
         if value is not None and math.isnan(value):

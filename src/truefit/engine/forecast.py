@@ -15,6 +15,7 @@ from truefit.core.torch_private import storages
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
+from truefit.engine.kernels import chunks_validation
 from truefit.engine.probes import Prober, Traces
 from truefit.engine.split.splitter import rows_to_check
 from truefit.memory import gauge, heap
@@ -92,7 +93,13 @@ class Forecast:
         """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told."""
         probed = Plan(precision=plan.precision)
         if not demand.validation:
-            probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last)
+            probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last, im2col=plan.im2col)
+        if (
+            plan.chunked_loss
+            and not self.two_passes
+            and (not demand.validation or chunks_validation(self._engine.task))
+        ):
+            probed = replace(probed, chunked_loss=True)
         key = (demand, repr(probed))
         if demand.graphs is not None:
             if key not in self._graph_traces:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truefit.core.errors import ConfigError
+from truefit.core.torch_private import all_finite
 from truefit.parallel.crew import ALONE, Crew
 
 _NARROW = (torch.float16, torch.bfloat16)
+_FEW_ELEMENTS = 20_000  # in a tensor, on average
 
 
 def no_gradient_error() -> ConfigError:
@@ -33,6 +35,7 @@ class Gradients:
             for position, parameter in enumerate(group["params"]):
                 if parameter not in known:
                     self.parameters[f"param_groups[{number}][{position}]"] = parameter
+        self._one = _one_for(list(self.parameters.values()))
 
     def named(self, *, once: bool = False) -> dict[str, Tensor]:
         """With `once`, a gradient that several ranks have is given by one of them."""
@@ -72,11 +75,10 @@ class Gradients:
                 gradient.mul_(factor)
 
     def first_not_finite(self) -> str | None:
-        gradients, found = {name: _values(gradient) for name, gradient in self.named().items()}, None
-        # One sum finds a NaN or an infinity anywhere, with one wait for the device. It can also just overflow.
-        if gradients and not math.isfinite(abs(torch.stack([g.sum() for g in gradients.values()]).sum().item())):
-            found = next((name for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
-        return next(filter(None, self._crew.gather(found)), None)
+        found = None
+        if not self._surely_finite([g for p in self.parameters.values() if (g := p.grad) is not None]):
+            found = next((name for name, g in self.named().items() if not _values(g).isfinite().all()), None)
+        return found if self._crew.size == 1 else next(filter(None, self._crew.gather(found)), None)
 
     def clip(self, limit: float) -> None:
         trained = [p for p in self.parameters.values() if p.grad is not None]
@@ -84,6 +86,16 @@ class Gradients:
         if self._crew.size > 1:
             norm = torch.tensor(math.hypot(*self._crew.gather(norm.item())), dtype=torch.float64)
         nn.utils.clip_grads_with_norm_(trained, limit, norm)
+
+    def _surely_finite(self, gradients: list[Tensor]) -> bool:
+        """With one wait for the device."""
+        if gradients and self._one is not None:
+            try:
+                return all_finite(gradients, self._one)
+            except RuntimeError:  # as for a sparse gradient
+                self._one = None
+        # One sum finds a NaN or an infinity anywhere. It can also just overflow.
+        return not gradients or math.isfinite(abs(torch.stack([_values(g).sum() for g in gradients]).sum().item()))
 
 
 def parameters_under(tensor: Tensor) -> set[Tensor]:
@@ -97,6 +109,15 @@ def parameters_under(tensor: Tensor) -> set[Tensor]:
             if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
                 found.add(variable)
     return set(found)
+
+
+def _one_for(parameters: list[Tensor]) -> Tensor | None:
+    """A 1 for `all_finite`, where that is the faster test. It also writes, which costs a CPU more than calls do."""
+    trained = [p for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
+    if not trained or any(p.dtype != torch.float32 or p.device != trained[0].device for p in trained):
+        return None
+    small = sum(p.numel() for p in trained) <= _FEW_ELEMENTS * len(trained)
+    return trained[0].new_ones(1) if trained[0].is_cuda or (trained[0].is_cpu and small) else None
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -1,25 +1,71 @@
-"""Other kernels for the same arithmetic: convolutions with the channels last, and a fused step of the optimizer."""
+"""Other kernels for the same arithmetic: of convolutions, of the output layer, and of the optimizer's step."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from truefit.core.errors import PlanError
-from truefit.core.structure import forward_replaced
+from truefit.core.plan import Plan
+from truefit.core.structure import find_blocks, forward_replaced
+from truefit.core.task import Task
+from truefit.core.torch_private import PlainCpuKernels
+from truefit.engine.head.layer import find_head, put_off
 
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
+
+
+class Kernels:
+    """Those that a Plan asks for in a pass. Outside `applied`, neither the model nor torch has a trace of them."""
+
+    def __init__(self, task: Task, plan: Plan, device: torch.device) -> None:
+        self._convolutions = convolutions(task.model) if plan.channels_last else []
+        self._im2col = plan.im2col and device.type == "cpu"
+        self._head = _head_to_put_off(task.model, plan) if plan.chunked_loss else None
+        self._in_validation = chunks_validation(task)
+
+    def applied(self) -> AbstractContextManager[None]:
+        """For a training pass, forwards and backwards."""
+        if self._convolutions or self._head:
+            return self._all_applied()
+        return PlainCpuKernels() if self._im2col else nullcontext()
+
+    def for_validation(self) -> AbstractContextManager[None]:
+        return put_off(self._head, training=False) if self._head and self._in_validation else nullcontext()
+
+    @contextmanager
+    def _all_applied(self) -> Iterator[None]:
+        with (
+            PlainCpuKernels() if self._im2col else nullcontext(),
+            put_off(self._head, training=True) if self._head else nullcontext(),
+            _channels_last(self._convolutions),
+        ):
+            yield
 
 
 def convolutions(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
 
 
+def chunks_validation(task: Task) -> bool:
+    """Metrics read the logits, and so may a module's own validation step."""
+    return not task.metrics and task.recipe is None
+
+
+def _head_to_put_off(model: nn.Module, plan: Plan) -> nn.Linear | None:
+    if plan.processes > 1:
+        raise PlanError("chunked_loss=True cannot be combined with stages or replicas. Leave chunked_loss out.")
+    if (head := find_head(model)) is None:
+        raise PlanError("chunked_loss=True needs an nn.Linear as the model's output layer. Leave chunked_loss out.")
+    wrapped = find_blocks(model).values() if plan.recompute or plan.compile else ()
+    return None if any(head in block.modules() for block in wrapped) else head
+
+
 @contextmanager
-def channels_last(modules: list[nn.Module]) -> Iterator[None]:
+def _channels_last(modules: list[nn.Module]) -> Iterator[None]:
     """Their inputs are rearranged, and what follows keeps to that. The weights stay as they are."""
     with ExitStack() as stack:
         for module in modules:

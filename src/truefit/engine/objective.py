@@ -70,7 +70,7 @@ class Objective:
         inputs = Batch(self.pair(batch.data)[0]).on(self.device)
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
         with self.computing(), self.crew.watched_by(watch), watch.active():
-            with auxiliary.loss_terms(self.task.model) as terms:
+            with auxiliary.LossTerms(self.task.model) as terms:
                 output = self._output(inputs, watch, tolerant, batch.data)
             registered = auxiliary.added(terms)
         return output, watch, None if registered is None else watch.formula_of_terms(registered)
@@ -91,7 +91,7 @@ class Objective:
         return data[0], data[1]
 
     def _run(self, data: Any, watch: Watch | None, tolerant: bool = True) -> Outcome:
-        with auxiliary.loss_terms(self.task.model) as terms:
+        with auxiliary.LossTerms(self.task.model) as terms:
             outcome = self._call(data, watch, tolerant)
         outcome.registered = auxiliary.added(terms)
         return outcome

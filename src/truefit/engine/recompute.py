@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,9 +40,12 @@ class Recomputer:
             raise PlanError(f"recompute={recompute} asks for more blocks than the model's {len(blocks)}. Use True.")
         self._blocks = dict(list(blocks.items())[: None if recompute is True else recompute])
 
-    @contextmanager
-    def applied(self, *, audit: bool) -> Iterator[None]:
+    def applied(self, *, audit: bool) -> AbstractContextManager[None]:
         """With `audit`, each block is recomputed to its end, and must give the output that it gave before."""
+        return self._applied(audit) if self._blocks else nullcontext()
+
+    @contextmanager
+    def _applied(self, audit: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for name, block in self._blocks.items():
                 forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, audit)

@@ -21,6 +21,10 @@ def scratch_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
     if outputs[0].device.type != "cpu":
         return 0
+    if name in ("convolution", "convolution_backward") and not torch.backends.mkldnn.enabled:
+        result, weight = (outputs[0], inputs[1]) if name == "convolution" else (inputs[0], inputs[2])
+        # Each position of the result gets a copy of the part of the input that it is made from.
+        return bytes_of(result) // max(result.shape[1], 1) * math.prod(weight.shape[1:]) + bytes_of(result)
     if name == "convolution":
         return max(bytes_of(inputs[0]), bytes_of(outputs[0])) + bytes_of(inputs[1])
     if name == "convolution_backward":
@@ -35,6 +39,8 @@ def flops_of(name: str, args: Any, outputs: list[Tensor]) -> float:
         return 2.0 * outputs[0].numel() * math.prod(args[1].shape[1:])
     if name == "convolution_backward":
         return 4.0 * args[0].numel() * math.prod(args[2].shape[1:])
+    if name == "chunked_cross_entropy":
+        return 2.0 * int((args[4] != args[5]).sum()) * args[1].numel() * (1 + sum(args[7][:2]))
     if "scaled_dot_product" in name:
         return (10.0 if "backward" in name else 4.0) * args[0].numel() * args[2].shape[-2]
     return 0.0

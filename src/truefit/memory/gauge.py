@@ -10,6 +10,8 @@ import psutil
 import torch
 
 _SAMPLE_SECONDS = 0.01
+_SHOWING_SECONDS = 0.1  # each sample takes the interpreter from training for a moment
+_STATUS, _STATUS_BYTES = Path("/proc/self/status"), 8192
 _WORKER_SAMPLE_SECONDS = 1.0  # reading a process's share of common pages walks its page tables
 # For cgroup v2 and v1: the folder, the limit, the usage, and the entry of memory.stat that the kernel can reclaim.
 _CGROUPS = (
@@ -68,7 +70,7 @@ class PeakMeter:
         self._device = device
         self._process = psutil.Process()
         self._strangers = set(self._process.children())
-        self._mark = self._high_water()
+        self._mark, self._exact = self._read()[1], False
         self.peak = self._workers = 0
         self._workers_due = 0.0
         self._finished = threading.Event()
@@ -86,25 +88,28 @@ class PeakMeter:
         self._sample()
 
     def _watch(self) -> None:
-        while not self._finished.wait(_SAMPLE_SECONDS):
+        while not self._finished.wait(_SHOWING_SECONDS if self._exact else _SAMPLE_SECONDS):
             self._sample()
 
     def _sample(self) -> None:
-        now, mark = used(self._device), self._high_water()
+        now, mark = self._read()
         if mark > self._mark:
-            now, self._mark = max(now, mark), mark
+            now, self._mark, self._exact = max(now, mark), mark, True
         if self.count_workers and self._device.type == "cpu" and time.monotonic() >= self._workers_due:
             self._workers = sum(map(_share, set(self._process.children()) - self._strangers))
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
         self.peak = max(self.peak, now + self._workers)
 
-    def _high_water(self) -> int:
+    def _read(self) -> tuple[int, int]:
+        """What is in use, and the high-water mark, or 0 if the system keeps none."""
         if self._device.type not in ("cpu", "mps"):
-            return torch.accelerator.max_memory_reserved(self._device)
+            return used(self._device), torch.accelerator.max_memory_reserved(self._device)
         if self._device.type == "cpu":
-            with suppress(OSError, IndexError):
-                return 1024 * int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0])
-        return 0
+            with suppress(OSError, IndexError), _STATUS.open("rb", buffering=0) as file:
+                status = file.read(_STATUS_BYTES)
+                now, mark = (1024 * int(status.split(name)[1].split(None, 1)[0]) for name in (b"VmRSS:", b"VmHWM:"))
+                return now, mark
+        return used(self._device), 0
 
 
 def _share(worker: psutil.Process) -> int:

@@ -14,6 +14,7 @@ from truefit.core import tree
 from truefit.core.torch_private import (
     TorchDispatchMode,
     argument_names,
+    function_modes_off,
     in_backward,
     operator_name,
     storages,
@@ -126,6 +127,10 @@ class Ledger(TorchDispatchMode):
             parameter.grad = None
 
     def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        with function_modes_off():  # or logits that have been put off would be computed for this
+            self._follow_output(output)
+
+    def _follow_output(self, output: Any) -> None:
         outputs = [t for t in tree.tensors(getattr(output, "logits", output)) if t.layout == torch.strided]
         self._output, start = sum(map(bytes_of, outputs)), len(self._flops)
         self._loss_span = (start, start)

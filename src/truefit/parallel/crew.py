@@ -70,9 +70,7 @@ class Crew:
 
     def run(self, batch: Batch, visit: Callable[[Batch], T], *, backward: Backward | None = None) -> T:
         """A sweep of one piece."""
-        results: list[T] = []
-        self.sweep([batch], visit, results.append, backward=backward)
-        return results[0]
+        return visit(batch)
 
     def pool(self, value: T) -> list[T]:
         """In a backward sweep's first visit on each replica: the values of all that get this far."""

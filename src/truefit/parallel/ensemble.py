@@ -131,6 +131,11 @@ class Ensemble(Crew):
         for number in range(len(pieces)):
             collect(results.pop(number))
 
+    def run(self, batch: Batch, visit: Callable[[Batch], T], *, backward: Backward | None = None) -> T:
+        results: list[T] = []
+        self.sweep([batch], visit, results.append, backward=backward)
+        return results[0]
+
     def pool(self, value: T) -> list[T]:
         assert self._sweep is not None
         return self._sweep.pool(value)

@@ -35,7 +35,7 @@ class Reference:
             for parameter in self._parameters:
                 parameter.grad = None
             with autocast(self._device, self._precision):
-                with auxiliary.loss_terms(self._task.model) as terms:
+                with auxiliary.LossTerms(self._task.model) as terms:
                     loss = self._loss(batch.on(self._device))
                 if terms:
                     loss = loss + sum(terms)
