@@ -38,6 +38,7 @@ class Engine:
     Attributes:
         steps: the updates made so far.
         checked: whether the last one was among those at which the Engine checks itself.
+        batch_size: the samples in a full batch, if it has been told. A shorter one is not compiled.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Engine:
             for parameter in outside_parameters(task, self.optimizer):
                 parameter.data.copy_(crew.gather(parameter.data)[0])
         self.scale = LossScale()
-        self.steps, self.checked = 0, False
+        self.steps, self.checked, self.batch_size = 0, False, 0
         self._modules = modules_of(task)
         self._recomputer = Recomputer(task.model, device)
         self.use(plan)
@@ -235,7 +236,8 @@ class Engine:
         scale = self.scale.value if self.plan.precision == "fp16" else 1.0
         pieces, trimmed = self.crew.deal(batch, self.plan), None
         try:
-            with torch.enable_grad(), self._compiler.applied(len(pieces) == 1), self._recomputer.applied(audit=check):
+            compiles = len(pieces) == 1 and (batch.samples or math.inf) >= self.batch_size
+            with torch.enable_grad(), self._compiler.applied(compiles), self._recomputer.applied(audit=check):
                 if len(pieces) == 1:
                     loss = self._whole(pieces[0], start, scale)
                 else:

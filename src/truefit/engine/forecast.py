@@ -66,6 +66,23 @@ class Forecast:
         self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
         self._runtime: int | None = None
         self._also_held = 0
+        self._row_sizes: set[tuple[float, ...]] = set()
+
+    def see(self, batch: Batch, *, validation: bool) -> None:
+        """A batch of the data, which is kept as a Demand if no other covers it."""
+        if not validation:
+            self._row_sizes.add(tuple(size / batch.rows for size in batch.sizes))
+        if not self.covers(batch, validation=validation):
+            self.add(Demand(batch, validation=validation))
+
+    @property
+    def rows_are_alike(self) -> bool:
+        """Whether those of all training batches that it has seen have one size."""
+        return len(self._row_sizes) == 1
+
+    def largest(self) -> Demand:
+        """That of training, if there is any."""
+        return max(self.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
 
     def add(self, demand: Demand) -> None:
         if (alike := next((known for known in self.demands if known.can_absorb(demand)), None)) is not None:

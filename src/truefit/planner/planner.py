@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import PlanError
+from truefit.core.errors import CannotChunk, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
-from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.engine.forecast import Forecast
@@ -22,9 +21,12 @@ from truefit.memory.footprint import Footprint
 from truefit.planner import speed
 from truefit.planner.choice import Choice, Option
 from truefit.planner.levers import with_levers
+from truefit.planner.levers.bench import Bench
+from truefit.planner.levers.chunking import gain_from_chunks, has_a_wide_head
 from truefit.planner.shortfall import budget_error
 
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
+_WORTH_CHUNKING = 1.03
 _MOST_RECOMPUTE_TRACES = 4
 _SECOND_FORWARD = 4 / 3
 _MOST_HOLES = 4  # times those that are expected
@@ -38,6 +40,7 @@ class Planner:
 
     Attributes:
         refusal: why training batches cannot be split, once that is known.
+        may_chunk: False once the loss has failed in chunks.
     """
 
     def __init__(self, engine: Engine, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
@@ -47,12 +50,18 @@ class Planner:
         self._blocks = len(find_blocks(engine.task.model))
         self._heaps = (None, "pooled", "lean") if heap.is_adjustable(engine.device) else (None,)
         self._method_known, self._steps = False, 0
+        self.may_chunk, self._chunked = True, False
         self._options: dict[Plan, Option] = {}
 
     def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
         """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
         started = started or time.monotonic()
+        self._steps = steps or self._steps  # a plan made in mid-run is for the same run
+        bench = None if batch is None else Bench(self._engine, self._forecast, batch, self._steps)
+        self._chunked &= self.may_chunk
         best = self._search(batch)
+        if bench is not None and self.may_chunk and not self._chunked and has_a_wide_head(bench):
+            best = self._with_chunks(bench, best)
         if best is None and batch is not None and not self._method_known:
             # The smallest budget must not count on a split that would be refused. Single rows show most causes.
             single = self._leanest()[-1]
@@ -62,11 +71,15 @@ class Planner:
             self._base, self._method_known = replace(self._base, exact=False), False
             best = self._search(batch)
         if best is None:
-            raise budget_error(self._engine.task.model, self._forecast, self._leanest(), self.refusal)
-        if batch is not None:
-            best = self._timed(best, batch, started + _PLANNING_SHARE * steps * best.seconds)
-            self._steps = steps or self._steps  # a plan made in mid-run is for the same run
-            best = with_levers(self._engine, self._forecast, best, list(self._options.values()), batch, self._steps)
+            leanest = self._leanest()
+            if bench is not None and self.may_chunk and has_a_wide_head(bench):
+                chunked = [replace(plan, chunked_loss=not plan.chunked_loss) for plan in leanest]
+                with suppress(CannotChunk):
+                    leanest += [plan for plan in chunked if self._forecast.footprint_beyond_budget(plan)]
+            raise budget_error(self._engine.task.model, self._forecast, leanest, self.refusal)
+        if bench is not None:
+            best = self._timed(best, bench.batch, started + _PLANNING_SHARE * steps * best.seconds)
+            best = with_levers(bench, best, list(self._options.values()))
             self._options[best.plan] = best
         plan = self._limited(best)
         considered = tuple(replace(o, plan=plan) if o.plan == best.plan else o for o in self._options.values())
@@ -88,6 +101,26 @@ class Planner:
                 raise
         self._method_known = True
         self._forecast.take_stock(sum(batch.sizes))
+
+    def _with_chunks(self, bench: Bench, best: Option | None) -> Option | None:
+        """The best plan with the loss in chunks, if that is faster, or alone fits with its split checked."""
+        needed = best is None or best.plan.check_rows == 1
+        gain = 0 if best is None or needed else gain_from_chunks(bench, best)
+        if not needed and gain * _WORTH_A_CHANGE < 1:
+            return best
+        self._chunked = True
+        try:
+            found = self._search(bench.batch)
+        except CannotChunk:
+            found, self.may_chunk = None, False
+        if found is not None:
+            if best is None or (needed and found.plan.check_rows != 1):
+                return found
+            same_pieces = self._option(replace(best.plan, chunked_loss=True))
+            if gain * same_pieces.seconds > _WORTH_CHUNKING * found.seconds:
+                return found
+        self._chunked = False
+        return self._search(bench.batch)
 
     def _search(self, batch: Batch | None) -> Option | None:
         while True:
@@ -115,17 +148,14 @@ class Planner:
 
     def _cuts(self) -> list[Plan]:
         """The ways to cut a batch, from none to the smallest pieces. Pieces of graphs have limits of their own."""
-        demand, cuts = self._main_demand(), []
+        demand, cuts = self._forecast.largest(), []
         for size in self._sizes():
-            cut = replace(self._base, micro_batch=size)
+            cut = replace(self._base, micro_batch=size, chunked_loss=self._chunked)
             if demand.graphs is None or size is None or size >= demand.rows:
                 cuts.append(cut)
             else:
                 cuts += [replace(cut, micro_nodes=n, micro_edges=e) for n, e in demand.graphs.limits(size)]
         return cuts
-
-    def _main_demand(self) -> Demand:
-        return max(self._forecast.demands, key=lambda d: (not d.validation, d.rows, d.nbytes))
 
     def _sizes(self) -> list[int | None]:
         """Sizes that cut the batch into pieces nearly alike, each about two thirds of the one before."""
@@ -191,7 +221,7 @@ class Planner:
         return self._options[plan]
 
     def _seconds(self, plan: Plan, footprint: Footprint | None) -> float:
-        demand = self._main_demand()
+        demand = self._forecast.largest()
         size = math.ceil(demand.rows / math.ceil(demand.rows / (plan.micro_batch or demand.rows)))
         pieces, piece = (demand.rows / size, size) if demand.graphs is None else demand.graphs.usual(plan)
         if (trace := self._forecast.trace(demand, plan, piece)) is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import BudgetError, warn
+from truefit.core.errors import BudgetError, CannotChunk, warn
 from truefit.core.plan import Plan, describe
 from truefit.core.state import untouched
 from truefit.data.source import Source
@@ -130,7 +130,7 @@ class Steward:
         if not isinstance(error, Unsplittable) and not self._engine.crew.can_repeat_after(error):
             return False
         ours = self._own_plan or self._before_split is not None
-        if isinstance(error, CannotTrim):
+        if isinstance(error, CannotTrim | CannotChunk):
             return self._own_plan
         return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
 
@@ -141,6 +141,13 @@ class Steward:
         heap.release(self._engine.device, collect=True)
         if isinstance(error, CannotTrim):
             self._tighten(replace(plan, trim=False), f"The padding can no longer be trimmed, since {error.cause},")
+            return
+        if isinstance(error, CannotChunk):
+            with self._planning() as (forecast, planner):
+                planner.may_chunk = False
+                self._survey(forecast)
+                choice = planner.choose(None)
+            self._tighten(choice.plan, f"The loss can no longer be taken in chunks, since {error.cause},", choice)
             return
         if isinstance(error, Unsplittable):
             self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
@@ -226,8 +233,7 @@ class Steward:
         with heap.set_to(self._engine.device, "lean"):
             for source, limit in self._sources:
                 for batch in survey(source, limit):
-                    if not forecast.covers(batch, validation=source.validation):
-                        forecast.add(Demand(batch, validation=source.validation))
+                    forecast.see(batch, validation=source.validation)
                     del batch
             if not forecast.demands:
                 raise self._sources[0][0].no_batch_error(0)

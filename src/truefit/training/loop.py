@@ -53,6 +53,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._first_modes = self._modes()
+        self.engine.batch_size = self.train.batch_size or 0
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run = self.run

@@ -1,0 +1,76 @@
+"""Trying a plan with a lever against the same plan without it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from truefit.core import rounding
+from truefit.core.batch import Batch
+from truefit.core.plan import Plan
+from truefit.core.state import weights_guarded
+from truefit.engine.engine import Engine
+from truefit.engine.forecast import Forecast
+from truefit.engine.probes import trial
+from truefit.engine.quiet import Quiet
+from truefit.engine.split.check import errors_between, sketches_of
+from truefit.memory import heap
+from truefit.planner import speed
+from truefit.planner.choice import Option
+
+_WORTH_MEASURING_SECONDS = 0.5  # for the whole run
+_SECONDS_FOR_A_TIMING = 0.02
+_MOST_PASSES, _ROUNDS = 20, 2
+_SHARE_OF_THE_RUN = 0.1
+_CHECK_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`batch` is one of the training data, and the run has `steps` updates."""
+
+    engine: Engine
+    forecast: Forecast
+    batch: Batch
+    steps: int
+
+    def is_long(self, option: Option) -> bool:
+        return self.steps * option.seconds >= _WORTH_MEASURING_SECONDS
+
+    def can_afford_timing(self, option: Option) -> bool:
+        share = self.batch.pieces(option.plan)[0].rows / self.batch.rows
+        return 2 * _ROUNDS * (_passes(option) + 1) * share <= _SHARE_OF_THE_RUN * self.steps
+
+    def gain(self, option: Option, plan: Plan) -> float:
+        """How many times as fast the plan is. 0 if it does not fit, fails, or gives other gradients."""
+        if not self.succeeds(lambda: self.forecast.fits(plan) and self._agree(option.plan, plan)):
+            return 0
+        times = [speed.measure(self.engine, p, self.batch, _passes(option)) for p in (option.plan, plan) * _ROUNDS]
+        return gain if (gain := min(times[::2]) / min(times[1::2])) > 0 else 0  # NaN if neither can be timed
+
+    def faster(self, option: Option, plan: Plan, gain: float) -> Option:
+        return Option(plan, self.forecast.footprint(plan), True, option.seconds / gain, option.measured)
+
+    def succeeds(self, attempt: Callable[[], bool]) -> bool:
+        try:
+            with trial(self.engine), heap.set_to(self.engine.device, "lean"):
+                return attempt()
+        except Exception:  # the code has run without the lever, so the lever is the cause
+            return False
+
+    def _agree(self, plain: Plan, plan: Plan) -> bool:
+        piece, sketches = self.batch.pieces(plain)[0], []
+        sample = piece.split(_CHECK_ROWS)[0] if not any(d.uncuttable for d in self.forecast.demands) else piece
+        for each in (plain, plan):
+            twin = self.engine.twin(each)
+            with trial(twin), weights_guarded(twin.task.model), Quiet() as quiet:
+                while not twin.rehearse(sample, audit=False):
+                    twin.gradients.clear()
+                sketches.append(sketches_of(0.0, twin.gradients, twin.crew))
+        # In another layout, the draws of a whole batch would fall on other elements.
+        if quiet.silenced and plan.channels_last != plain.channels_last and piece.rows == self.batch.rows:
+            return False
+        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self.engine.device))
+        return max(errors_between(*sketches).values()) <= allowed
+
+
+def _passes(option: Option) -> int:
+    return min(max(round(_SECONDS_FOR_A_TIMING / option.seconds), 1), _MOST_PASSES)
