@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError
@@ -17,8 +17,11 @@ from truefit.core.reach import generators_in
 from truefit.core.share import Share
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
+from truefit.data.slicing import Slicer, can_slice
 
 _END = object()
+_MOST_PARTS = 64  # looking at more would cost more than seeding does
+_STORES = frozenset({list, tuple, range, Tensor, np.ndarray, np.memmap, TensorDataset})
 
 
 class Job(NamedTuple):
@@ -27,6 +30,11 @@ class Job(NamedTuple):
     position: int  # of its first sample
     indices: list[Any]
     own: range | None = None  # the only rows that are to be loaded
+
+    @classmethod
+    def of(cls, epoch: int, position: int, size: int, chosen: Any) -> "Job":
+        """One of an epoch's batches of `size`."""
+        return cls(epoch, position // size, position, chosen.tolist() if isinstance(chosen, Tensor) else list(chosen))
 
 
 class Jobs:
@@ -57,11 +65,13 @@ class Reader(Dataset[Batch]):
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
         self._holds_graphs: bool | None = None
+        self._stacks = collate is default_collate and not ready_made
+        self.slicer = Slicer(dataset) if self._stacks and can_slice(dataset) else None
 
     @cached_property
     def keeps_rows_apart(self) -> bool:
         """Whether some of a batch's rows can be made without the others. A generator of its own would repeat."""
-        return self._collate is default_collate and not self.ready_made and not generators_in(self.dataset)
+        return self._stacks and not generators_in(self.dataset)
 
     def __getitem__(self, job: Job) -> Batch:
         if (own := job.own) is not None and not self._holds_graphs:
@@ -71,25 +81,24 @@ class Reader(Dataset[Batch]):
                 self._holds_graphs = part.graph_sizes is not None
             if not self._holds_graphs:  # graphs are cut by the sizes of them all
                 return Share(part.data if part and own else None, len(job.indices), own=own, indices=repr(job.indices))
+        if self.slicer is not None and (batch := self.slicer.batch(job.indices)) is not None:
+            return batch
         dataset = self.dataset
-        if type(dataset) is TensorDataset and self._collate is default_collate and not self.ready_made:
-            index = torch.as_tensor(job.indices)
-            return Batch([tensor[index].contiguous() for tensor in dataset.tensors], len(job.indices))
+        if _draws_nothing(dataset):  # seeding takes longer than reading such a sample
+            with nullcontext() if self._stacks else aside():
+                return self.collate([dataset[index] for index in job.indices], job.epoch, job.number)
         with aside():
-            if type(dataset) in (list, tuple, Tensor, TensorDataset):  # reading these draws nothing
-                samples = [dataset[index] for index in job.indices]
-            else:
-                samples = []
-                for position, index in enumerate(job.indices, job.position):
-                    self.seed_sample(job.epoch, position)
-                    samples.append(dataset[index])
+            samples = []
+            for position, index in enumerate(job.indices, job.position):
+                self.seed_sample(job.epoch, position)
+                samples.append(dataset[index])
             return self.collate(samples, job.epoch, job.number)
 
     def seed_sample(self, epoch: int, position: int) -> None:
         seed_all(derive_seed(self._seed, "sample", epoch, position))
 
     def collate(self, samples: list[Any], epoch: int, number: int) -> Batch:
-        if self._collate is default_collate and not self.ready_made:
+        if self._stacks:
             try:
                 return Batch(collate_with_graphs(samples), len(samples))
             except (RuntimeError, TypeError, KeyError) as error:
@@ -139,3 +148,12 @@ class StreamReader(IterableDataset[Batch]):
             if (sample := next(stream, _END)) is _END:
                 return
             yield sample
+
+
+def _draws_nothing(dataset: Any) -> bool:
+    """Whether reading it runs no code of the user's."""
+    if type(dataset) is Subset:
+        return type(dataset.indices) in _STORES and _draws_nothing(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return len(dataset.datasets) <= _MOST_PARTS and all(map(_draws_nothing, dataset.datasets))
+    return type(dataset) in _STORES

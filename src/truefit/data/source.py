@@ -25,6 +25,7 @@ from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
 from truefit.data import graph_data, samplers
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
+from truefit.data.slicing import Slicer
 
 _DEFAULT_BATCH_SIZE = 32
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
@@ -89,7 +90,9 @@ class Source:
     @property
     def workers(self) -> int:
         """How many processes load the data. An iterable gets one at most, or its order would depend on them."""
-        asked = 0 if self._loader is None else self._loader.num_workers
+        if self._loader is None or (self._reader.slicer is not None and self._loader.worker_init_fn is None):
+            return 0  # slicing a batch is quicker than receiving it
+        asked = self._loader.num_workers
         return asked if self.indexed else 0 if self.stateful else min(asked, 1)
 
     @property
@@ -126,6 +129,8 @@ class Source:
             if self._pool is None:
                 self._pool = self._through_workers(self._reader, sampler=self._jobs, persistent_workers=True)
             yield from self._pool
+        elif self._reader.slicer is not None and self.replica[1] == 1:
+            yield from self._sliced(self._reader.slicer, epoch, start)
         else:
             yield from map(self.load, map(self._own_part, self.jobs(epoch, start)))
 
@@ -179,14 +184,20 @@ class Source:
 
     def jobs(self, epoch: int, start: int = 0) -> Iterator[Job]:
         """Which samples make each batch of a map-style data set. It loads none of them."""
-        order = self._order(epoch)
-        if isinstance(order, Sequence | torch.Tensor) and self.batch_size is not None:
-            size = self.batch_size
-            end = len(order) - len(order) % size if self.drop_last else len(order)
-            for position in range(start * size, end, size):
-                chosen = order[position : position + size]
-                indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
-                yield Job(epoch, position // size, position, indices)
+        yield from self._jobs_in(self._order(epoch), epoch, start)
+
+    def load(self, job: Job) -> Batch:
+        return self._reader[job]
+
+    def close(self) -> None:
+        """Ends the workers."""
+        end_workers(getattr(self._pool, "_iterator", None))
+        self._pool = self._latest = None
+
+    def _jobs_in(self, order: Any, epoch: int, start: int) -> Iterator[Job]:
+        if isinstance(order, Sequence | torch.Tensor) and (size := self.batch_size) is not None:
+            for position in self._positions(len(order), size, start):
+                yield Job.of(epoch, position, size, order[position : position + size])
             return
         groups: Iterable[Any] = order.tolist() if isinstance(order, torch.Tensor) else order
         if self.batch_size is not None:
@@ -201,13 +212,18 @@ class Source:
             position += len(group)
         samplers.warn_if_it_counts_epochs(order, counters)
 
-    def load(self, job: Job) -> Batch:
-        return self._reader[job]
+    def _positions(self, samples: int, size: int, start: int) -> range:
+        return range(start * size, samples - samples % size if self.drop_last else samples, size)
 
-    def close(self) -> None:
-        """Ends the workers."""
-        end_workers(getattr(self._pool, "_iterator", None))
-        self._pool = self._latest = None
+    def _sliced(self, slicer: Slicer, epoch: int, start: int) -> Iterator[Batch]:
+        """Views are safe here: the loop drops each batch after its update, and `Batch.on` copies it for the model."""
+        order, size = self._order(epoch), self.batch_size
+        if size is None or not isinstance(order, range | torch.Tensor):
+            yield from map(self.load, self._jobs_in(order, epoch, start))
+            return
+        for position in self._positions(len(order), size, start):
+            chosen = order[position : position + size]
+            yield slicer.batch(chosen, view=True) or self.load(Job.of(epoch, position, size, chosen))
 
     def _own_part(self, job: Job) -> Job:
         if self.replica[1] == 1 or not self._reader.keeps_rows_apart:
