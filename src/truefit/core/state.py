@@ -94,6 +94,8 @@ class Attributes:
             current = _attributes(module)
             for name in current.keys() | saved.keys():
                 value, contents = saved.get(name, (None, None))
+                if contents is None and name in saved and name in current and current[name] is value:  # the usual case
+                    continue
                 if replayed_only and not any(map(_holds_state, (value, contents, current.get(name)))):
                     continue
                 if name not in saved:
@@ -127,9 +129,14 @@ class Snapshot:
             self._attributes.restore()
 
 
+def roots_of(task: Task) -> dict[str, nn.Module]:
+    """The model, and the loss if it is a module."""
+    return {"model": task.model} | ({"loss": task.loss} if isinstance(task.loss, nn.Module) else {})
+
+
 def modules_of(task: Task) -> list[nn.Module]:
     """The model's modules, and the loss's if it is one."""
-    return [module for root in _roots(task) for module in root.modules()]
+    return [module for root in roots_of(task).values() for module in root.modules()]
 
 
 def lazy_parameter(model: nn.Module) -> str | None:
@@ -175,7 +182,7 @@ def placed(task: Task, device: torch.device) -> Iterator[None]:
     """Inside, the model and the loss are on the device; afterwards they are back where they came from."""
     map_in(task.model, locate(task.model, task.weights))
     with ExitStack() as stack:
-        for root in _roots(task):
+        for root in roots_of(task).values():
             homes = {tensor.device for tensor in (*root.parameters(), *root.buffers())}
             if any(home.type == "meta" for home in homes) or len(homes) > 1:
                 raise ConfigError(
@@ -197,7 +204,7 @@ def untouched(task: Task, device: torch.device) -> Iterator[None]:
     if name := lazy_parameter(task.model):
         raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
     modules = modules_of(task)
-    parameters = {parameter for root in _roots(task) for parameter in root.parameters()}
+    parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
     with gradients_aside(parameters), placed(task, device), modes_kept(modules), torch.enable_grad():
         snapshot = Snapshot(modules, device, attributes=True)
         try:
@@ -244,27 +251,23 @@ class _CopyOnWrite(TorchDispatchMode):
         statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
         for written in (*written_arguments(op, args, kwargs or {}), *statistics):
             for tensor in tree.tensors(written):
-                if _is_dense(tensor) and tensor.untyped_storage() not in self._free:
+                if is_dense(tensor) and tensor.untyped_storage() not in self._free:
                     for owner in self._owners.get(id(tensor.untyped_storage()), [tensor.detach()]):
                         if (view := view_of(owner)) not in self._views:
                             self._views.add(view)
                             self.copies[owner] = owner.detach().clone()
         result = op(*args, **(kwargs or {}))
         given = [] if op is torch.ops.aten.lift_fresh.default else tree.tensors(args)
-        old = {id(tensor.untyped_storage()) for tensor in given if _is_dense(tensor)}
-        self._set_free([t for t in tree.tensors(result) if _is_dense(t) and id(t.untyped_storage()) not in old])
+        old = {id(tensor.untyped_storage()) for tensor in given if is_dense(tensor)}
+        self._set_free([t for t in tree.tensors(result) if is_dense(t) and id(t.untyped_storage()) not in old])
         return result
 
     def _set_free(self, tensors: list[Any]) -> None:
-        self._free.update(tensor.untyped_storage() for tensor in tensors if _is_dense(tensor))
+        self._free.update(tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
-
-
-def _roots(task: Task) -> list[nn.Module]:
-    return [root for root in (task.model, task.loss) if isinstance(root, nn.Module)]
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
@@ -272,6 +275,8 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _contents(value: Any) -> Any:
+    if type(value) in tree.ATOMS:
+        return None
     if isinstance(value, torch.Generator):
         return value.get_state()
     return list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else None

@@ -5,11 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _LEAVES = (Tensor, PackedSequence)
 _SEQUENCES = (tuple, list)
+ATOMS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device))
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
@@ -65,4 +67,13 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    """Probes and checks ask this of every operator's arguments, so the usual kinds take a short way."""
+    if isinstance(value, Tensor):
+        return [value]
+    found = []
+    for child in value if type(value) in _SEQUENCES else [child for _, child in children(value) or ()]:
+        if type(child) is Tensor:
+            found.append(child)
+        elif type(child) not in ATOMS:
+            found += tensors(child)
+    return found

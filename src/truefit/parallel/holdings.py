@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from truefit.core.absent import absent, is_absent, set_values
 from truefit.core.errors import ConfigError, PlanError
-from truefit.core.state import lazy_parameter
+from truefit.core.state import lazy_parameter, roots_of
 from truefit.core.task import Task
 from truefit.core.torch_private import own_buffers
 from truefit.core.weight_files import Stored, map_in
@@ -171,7 +171,7 @@ def flat_bytes(dense: Tensor) -> Tensor:
 
 def load_rest(task: Task, rest: dict[str, Any]) -> None:
     """Takes in what `rest_of` gave on another rank."""
-    for owner, root in _roots(task).items():
+    for owner, root in roots_of(task).items():
         for (kind, path), value in rest.get(owner, {}).items():
             if kind == "parameter":
                 root.get_parameter(path).data.copy_(value.detach())
@@ -198,7 +198,7 @@ def set_buffer(root: nn.Module, path: str, value: Tensor) -> None:
 def rest_of(task: Task, wanted: Callable[[str, str], bool]) -> dict[str, Any]:
     """The state of the model and the loss, but for the model's divisible parameters."""
     rest = {}
-    for owner, root in _roots(task).items():
+    for owner, root in roots_of(task).items():
         entries: dict[tuple[str, str], Any] = {("buffer", path): buffer for path, buffer in root.named_buffers()}
         shared = {parameter for parameter in task.model.parameters() if is_divisible(parameter)}
         entries |= {("parameter", path): p for path, p in root.named_parameters() if p not in shared}
@@ -207,7 +207,3 @@ def rest_of(task: Task, wanted: Callable[[str, str], bool]) -> dict[str, Any]:
                 entries["extra", path] = module.get_extra_state()
         rest[owner] = {key: value for key, value in entries.items() if wanted(owner, key[1])}
     return rest
-
-
-def _roots(task: Task) -> dict[str, nn.Module]:
-    return {"model": task.model} | ({"loss": task.loss} if isinstance(task.loss, nn.Module) else {})

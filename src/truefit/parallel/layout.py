@@ -9,8 +9,7 @@ from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
 from truefit.parallel.route import Call, Origin, Route
-
-Ranks = tuple[int, ...]
+from truefit.parallel.team import Ranks
 
 _WAY_OUT = "Cut the stages elsewhere, or use replicas with shard=True."
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -12,8 +12,6 @@ from truefit.core.errors import CheckpointError
 from truefit.parallel.ensemble import Ensemble
 from truefit.parallel.errand import Read, run_errand
 from truefit.training.saving import Saver
-
-T = TypeVar("T")
 
 
 class TeamSaver(Saver):
