@@ -2,23 +2,26 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
 from truefit.core import pyg, randomness, rounding, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
-from truefit.core.state import Attributes, Buffers
+from truefit.core.state import Attributes, Buffers, is_dense, view_of
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.split.leftovers import spoiled
 
 _OBJECT_DEPTH = 3
+_NEGLIGIBLE = 2**14  # elements, whose copy no budget notices
 
 
 class InputChanged(Exception):
@@ -46,25 +49,62 @@ class Recomputer:
 
     @contextmanager
     def _applied(self, audit: bool) -> Iterator[None]:
+        shared = _Shared(audit)
         with ExitStack() as stack:
             for name, block in self._blocks.items():
-                forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, audit)
+                forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, shared)
                 stack.enter_context(forward_replaced(block, forward))
             yield
 
-    def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], audit: bool) -> Callable[..., Any]:
+    def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], shared: "_Shared") -> Callable[..., Any]:
         @functools.wraps(forward)
         def recomputed(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             with torch_private.function_modes_off():
-                call = _Call(name, block, forward, (args, kwargs), self._device, audit, self.copy_inputs)
+                call = _Call(name, block, forward, (args, kwargs), self._device, shared, self.copy_inputs)
                 # It tells torch whose autocast state to restore. The real arguments are kept by the call.
                 marker = torch.empty(0, device=self._device)
             # The reentrant kind would give no gradient to a block whose inputs are frozen.
-            return checkpoint(call, marker, use_reentrant=False, preserve_rng_state=False, early_stop=not audit)
+            return checkpoint(call, marker, use_reentrant=False, preserve_rng_state=False, early_stop=not shared.audit)
 
         return recomputed
+
+
+@dataclass
+class _Shared:
+    """What the calls of all blocks have in common.
+
+    Attributes:
+        carried: the activations inside objects, such as a cache of keys and values, each with its _Input. Every
+            block is handed those of all blocks before it, so their calls share one record of each.
+        replaying: the blocks that are being recomputed just now.
+    """
+
+    audit: bool
+    carried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    replaying: list[str] = field(default_factory=list)
+
+
+class _Input:
+    """A tensor that a block was given, and what tells whether it has been changed since.
+
+    Attributes:
+        unread: whether a block has run on it since its values were last compared.
+    """
+
+    def __init__(self, tensor: Tensor, *, carried: bool, audit: bool) -> None:
+        self.tensor, self.unread = tensor, True
+        self._stamp_of = _stamp if carried else torch_private.version
+        self._stamp = self._stamp_of(tensor)
+        self._values = _summary([tensor]) if audit and not is_absent(tensor) else None
+
+    def stands_for(self, tensor: Tensor) -> bool:
+        return self._stamp_of(tensor) == self._stamp
+
+    def has_its_values(self) -> bool:
+        self.unread = False
+        return self._values is None or is_absent(self.tensor) or _summary([self.tensor]) == self._values
 
 
 class _Call:
@@ -77,20 +117,22 @@ class _Call:
         forward: Callable[..., Any],
         arguments: Any,
         device: torch.device,
-        audit: bool,
+        shared: _Shared,
         copy_inputs: bool,
     ) -> None:
-        self._name, self._forward, self._audit, self._copy_inputs = name, forward, audit, copy_inputs
+        self._name, self._forward, self._audit, self._copy_inputs = name, forward, shared.audit, copy_inputs
+        self._shared = shared
         self._modules = list(block.modules())
         self._buffers = Buffers(self._modules)
         self._attributes = Attributes(self._modules)
         self._random = randomness.RandomState.capture(device)
-        self._versions: list[tuple[Tensor, int]] = []
+        self._own: list[_Input] = []
+        self._borrowed: dict[int, _Input] = {}  # from earlier calls, by the id of the tensor
+        self._recomputing = False
         self._first = arguments
         self._kept = _replica(arguments, self._keep, {})
         self._fingerprint: list[float] | None = None
         self._counters: list[tuple[nn.Module, str, Any]] = []
-        self._recomputing = False
 
     def __call__(self, marker: Tensor) -> Any:
         if self._first is None:
@@ -104,20 +146,18 @@ class _Call:
         return output
 
     def _again(self) -> Any:
-        if any(torch_private.version(tensor) != version for tensor, version in self._versions):
-            raise InputChanged
         if self._fingerprint is None:  # no audit, or the block takes a gradient inside its first run
             return self._replay()
         held = ((*module.parameters(recurse=False), *vars(module).values()) for module in self._modules)
         state = [value for values in held for value in values if isinstance(value, Tensor) and not is_absent(value)]
-        inputs = [tensor for tensor, _ in self._versions if not is_absent(tensor)]
-        before, inputs_before = repr(_fingerprint(state)), repr(_fingerprint(inputs))
+        before = _summary(state)
         if self._counters:
             self._try_later_counters()
         output = self._replay()
-        if repr(_fingerprint(inputs)) != inputs_before:  # BatchNorm's kernels write with no new version
+        # BatchNorm's kernels write with no new version. What many blocks share is read by the first and the last.
+        if not all(each.has_its_values() for each in (*self._own, *(b for b in self._borrowed.values() if b.unread))):
             raise InputChanged
-        if repr(_fingerprint(state)) != before:
+        if _summary(state) != before:
             raise self._refusal("it changes a weight or a tensor attribute in place, which would be done twice")
         self._compare(output)
         return output
@@ -130,7 +170,7 @@ class _Call:
                 vars(module)[name] = spoiled(value)
             with saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides this run from the checkpoint
                 output = self._replay()
-        except Exception:  # no real run has such values
+        except Exception:  # no real run has such values, and the next replay notices a changed input too
             return
         finally:
             attributes.restore()
@@ -146,9 +186,12 @@ class _Call:
         )
 
     def _replay(self) -> Any:
+        if not all(each.stands_for(each.tensor) for each in (*self._own, *self._borrowed.values())):
+            raise InputChanged
         args, kwargs = _replica(self._kept, self._lend, {})
         attributes = Attributes(self._modules)
         self._attributes.restore(replayed_only=True)
+        self._shared.replaying.append(self._name)
         self._recomputing = True
         try:
             with randomness.aside(self._random.device), self._buffers.lent():
@@ -156,34 +199,53 @@ class _Call:
                 return self._forward(*args, **kwargs)
         finally:
             self._recomputing = False
+            self._shared.replaying.pop()
             attributes.restore(replayed_only=True)
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        kept = tensor.detach().clone() if self._copy_inputs else tensor.detach()
-        self._versions.append((kept, torch_private.version(kept)))
-        return kept.requires_grad_(tensor.requires_grad)
+    def _keep(self, tensor: Tensor, in_object: bool) -> Tensor:
+        carried = in_object and not self._copy_inputs and tensor.grad_fn is not None and is_dense(tensor)
+        if carried and (known := self._shared.carried.get(tensor)) and known.stands_for(tensor):
+            self._borrowed[id(known.tensor)], known.unread = known, True
+            return known.tensor
+        kept = (tensor.detach().clone() if self._copy_inputs else tensor.detach()).requires_grad_(tensor.requires_grad)
+        self._own.append(_Input(kept, carried=carried, audit=self._audit))
+        if carried:
+            replaying = self._shared.replaying  # a hook that held the call would keep the cache until a collection
+            kept.register_hook(lambda _: _trip("One of the blocks", bool(replaying)))
+            self._shared.carried[tensor] = self._own[-1]
+        return kept
 
-    def _lend(self, kept: Tensor) -> Tensor:
+    def _lend(self, kept: Tensor, _: bool) -> Tensor:
+        if id(kept) in self._borrowed:
+            return kept
         tensor = kept.detach().requires_grad_(kept.requires_grad)
         if tensor.requires_grad:
-            tensor.register_hook(self._trip)
+            tensor.register_hook(lambda _: _trip(self._name, self._recomputing))
         return tensor.clone() if self._copy_inputs else tensor
 
-    def _trip(self, gradient: Tensor) -> None:
-        """Nothing goes backwards through a recomputation, unless the block has leaked one of its tensors."""
-        if not self._recomputing:
-            raise PlanError(
-                f"{self._name} cannot be recomputed: it stores a tensor outside itself, such as an auxiliary loss in "
-                "a global list, which would be counted twice. Return it, or keep it in an attribute of the block."
-            )
+
+def _trip(name: str, recomputing: bool) -> None:
+    """Nothing goes backwards through a recomputation, unless the block has leaked one of its tensors."""
+    if not recomputing:
+        raise PlanError(
+            f"{name} cannot be recomputed: it stores a tensor outside itself, such as an auxiliary loss in "
+            "a global list, which would be counted twice. Return it, or keep it in an attribute of the block."
+        )
 
 
-def _replica(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, Any], depth: int = 0) -> Any:
+def _stamp(tensor: Tensor) -> Hashable:
+    """A stand-in that blocks share can also be changed for the others by `detach_`, or by assigning to `.data`."""
+    return torch_private.version(tensor), tensor.requires_grad, view_of(tensor)
+
+
+def _replica(value: Any, convert: Callable[[Tensor, bool], Tensor], seen: dict[int, Any], depth: int = 0) -> Any:
     """A copy of the containers and objects among a block's arguments, since it may add to them, as to a KV cache."""
+    if type(value) in tree.ATOMS:
+        return value
     if id(value) in seen:
         return seen[id(value)]
     if isinstance(value, Tensor):
-        result = value if isinstance(value, nn.Parameter) else convert(value)
+        result = value if isinstance(value, nn.Parameter) else convert(value, depth > 0)
     elif (pairs := tree.children(value)) is not None:
         result = tree.rebuild(value, [(key, _replica(child, convert, seen, depth)) for key, child in pairs])
     elif pyg.is_graph(value):
@@ -191,7 +253,8 @@ def _replica(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, An
     elif depth < _OBJECT_DEPTH and _is_plain_object(value):
         result = seen[id(value)] = copy.copy(value)
         if result is not value:
-            vars(result).update({k: _replica(v, convert, seen, depth + 1) for k, v in vars(value).items()})
+            parts = [(name, part) for name, part in vars(value).items() if type(part) not in tree.ATOMS]
+            vars(result).update({name: _replica(part, convert, seen, depth + 1) for name, part in parts})
     else:
         return value
     seen[id(value)] = result
@@ -200,6 +263,20 @@ def _replica(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, An
 
 def _is_plain_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, type(torch))
+
+
+def _summary(tensors: list[Tensor]) -> str:
+    """It changes with their values. A probe is shown only the copies that this makes, and is spared the rest."""
+    with torch_private.function_modes_off():
+        copied = [t for t in tensors if not _is_read_in_place(t)]
+        with torch_private.modes_off():
+            unseen = _fingerprint([t for t in tensors if _is_read_in_place(t)])
+        return repr([*unseen, *_fingerprint(copied)])
+
+
+def _is_read_in_place(tensor: Tensor) -> bool:
+    wide = tensor.dtype in (torch.float32, torch.float64)
+    return is_dense(tensor) and (tensor.numel() <= _NEGLIGIBLE or (wide and tensor.is_contiguous()))
 
 
 def _fingerprint(output: Any) -> list[float]:

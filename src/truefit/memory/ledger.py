@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -44,6 +44,7 @@ class Ledger(TorchDispatchMode):
         self._traffic: list[float] = []
         self._gradients: dict[Tensor, tuple[int, int]] = {}
         self._output, self._loss_span = 0, (0, 0)
+        self._costs: dict[Hashable, int | None] = {}
 
     @contextmanager
     def following(self, model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
@@ -61,14 +62,14 @@ class Ledger(TorchDispatchMode):
         end = len(self._flops)
         complete = np.zeros(end + 1)
         for position, size in self._gradients.values():
-            complete[position:] += size
+            complete[position] += size
         return Trace(
             born=np.array(self._born, dtype=np.int64),
             freed=np.array([end + 1 if freed is None else freed for freed in self._freed], dtype=np.int64),
             size=np.array(self._sizes, dtype=np.float64),
             flops=np.array(self._flops, dtype=np.float64),
             traffic=np.array(self._traffic, dtype=np.float64),
-            gradients=complete,
+            gradients=complete.cumsum(),
             output=np.array([self._output], dtype=np.float64),
             loss_span=self._loss_span,
         )
@@ -76,12 +77,12 @@ class Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Near the limit, an operator is stopped before it allocates. Asking what it will costs too much to do always.
         near = self._live + _NEAR * self._largest > self._limit
-        if near and self._live + _foreseen(op, args, kwargs or {}, self._largest) > self._limit:
+        if near and self._live + self._foreseen(op, args, kwargs or {}) > self._limit:
             raise OverLimit
         result = op(*args, **(kwargs or {}))
-        name, inputs, outputs = operator_name(op), tree.tensors((args, kwargs)), tree.tensors(result)
-        if not outputs:
+        if not (outputs := tree.tensors(result)):
             return result
+        name, inputs = operator_name(op), tree.tensors((args, kwargs) if kwargs else args)
         known = {id(storage) for tensor in inputs for storage in storages(tensor)}
         # Autograd adds two gradients in place, except under a dispatch mode such as this one.
         in_place = name == "add" and in_backward() and not torch.is_grad_enabled()
@@ -100,6 +101,15 @@ class Ledger(TorchDispatchMode):
         if self._live + scratch > self._limit:
             raise OverLimit
         return result
+
+    def _foreseen(self, op: Any, args: Any, kwargs: dict[str, Any]) -> int:
+        """The bytes that an operator will allocate. Layers repeat, so each kind of call is worked out once."""
+        if getattr(op, "is_view", False) or any(True for _ in written_arguments(op, args, kwargs)):
+            return 0
+        if (call := (op, _form(args), _form(tuple(kwargs.items())))) not in self._costs:
+            self._costs[call] = _cost(op, args, kwargs)
+        cost = self._costs[call]
+        return min(self._largest, 2 * sum(map(bytes_of, tree.tensors(args)))) if cost is None else cost
 
     def _allocate(self, storage: Any, position: int) -> None:
         number, key = len(self._sizes), id(storage)
@@ -139,13 +149,21 @@ class Ledger(TorchDispatchMode):
                 tensor.register_hook(lambda _: setattr(self, "_loss_span", (start, len(self._flops))))
 
 
-def _foreseen(op: Any, args: Any, kwargs: dict[str, Any], otherwise: int) -> int:
-    """The bytes that an operator will allocate, from running it on tensors that have a shape and no memory."""
-    if getattr(op, "is_view", False) or any(True for _ in written_arguments(op, args, kwargs)):
-        return 0
+def _cost(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+    """From running the operator on tensors that have a shape and no memory. None if its result depends on values."""
     try:
         args, kwargs = tree.map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
         kwargs |= {"device": "meta"} if "device" in argument_names(op) else {}
         return sum(map(bytes_of, tree.tensors(op(*args, **kwargs))))
-    except Exception:  # its result depends on values
-        return min(otherwise, 2 * sum(map(bytes_of, tree.tensors(args))))
+    except Exception:
+        return None
+
+
+def _form(value: Any) -> Hashable:
+    """All of an argument that the size of a result depends on. What is of an unknown kind equals nothing else."""
+    if isinstance(value, Tensor):
+        return (value.shape, value.dtype) if value.layout == torch.strided and not value.is_nested else object()
+    if isinstance(value, tuple | list):
+        return tuple(map(_form, value))
+    known = type(value) in tree.ATOMS or isinstance(value, torch.layout | torch.memory_format)
+    return (type(value), value) if known else object()
