@@ -103,3 +103,9 @@ def test_a_compiler_failure(monkeypatch):
     with pytest.raises(PlanError, match=r"torch.compile failed.*Leave compile out"):
         fit(task, Plan(compile=True))
     assert "forward" not in vars(task.model)
+
+
+def test_a_short_last_batch_runs_eagerly():
+    task = make_task(nn.Sequential(nn.Linear(4, 3), Witness()).double(), batch_size=4)
+    assert_trains_like_plain_loop(task, Plan(compile=True))
+    assert task.model[1].compiled == 4

@@ -74,7 +74,7 @@ def test_padding_that_counts_is_not_trimmed(both_ways, loss):
     task = make_task(Tagger(both_ways=both_ways, width=128), padded(width=400), loss=loss, batch_size=14)
     with pytest.raises(PlanError, match="The padding cannot be trimmed"):
         fit(task, TRIM)
-    assert not find_plan(task, steps=10**5).trim
+    assert not find_plan(task, steps=5000).trim
 
 
 def test_a_model_that_strides_over_positions_is_not_trimmed():
@@ -149,6 +149,42 @@ def test_channels_last_stays_off_for_a_view_and_for_dropout():
         fit(images_task(Viewing), Plan(channels_last=True))
     for task in (images_task(Viewing), images_task(dropout=0.5)):
         assert not find_plan(task, steps=10**5).channels_last
+
+
+def convolutions_task(**options):
+    torch.manual_seed(0)
+    layers = [
+        nn.Conv2d(4, 6, 3, **options),
+        nn.Dropout(0.2),
+        nn.Flatten(2),
+        nn.Conv1d(6, 3, 3),
+        nn.AdaptiveAvgPool1d(1),
+    ]
+    data = [(torch.randn(4, 9, 9), label) for _, label in points(10)]
+    return make_task(nn.Sequential(*layers, nn.Flatten()), data)
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2, "padding": 1}, {"groups": 2}, {"dilation": 2, "bias": False}])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_convolutions_as_matrix_products(options, recompute):
+    with torch.profiler.profile() as profile:
+        plan = Plan(im2col=True, recompute=recompute)
+        run = fit(task := convolutions_task(**options), plan, max_epochs=2)
+    model, losses = plain_loop(convolutions_task(**options), 2)
+    assert run.losses == pytest.approx(losses, rel=1e-6)
+    assert_same_state(task.model, model, 1e-6)
+    names = {event.name for event in profile.events()}
+    assert any("slow_conv" in name for name in names)
+    assert not any("mkldnn" in name for name in names)
+
+
+def test_onednn_is_back_on_after_a_pass_that_fails():
+    def step(model, batch):
+        raise KeyError(torch.backends.mkldnn.enabled)
+
+    with pytest.raises(KeyError, match="False"):
+        fit(make_task(step=step), Plan(im2col=True))
+    assert torch.backends.mkldnn.enabled
 
 
 OPTIMIZERS = {

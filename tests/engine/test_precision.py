@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -66,3 +67,14 @@ def test_a_gradient_that_is_not_finite_is_named(plan):
     task = float_task(loss=lambda out, y: (out - out.detach()).abs().sqrt().mean())
     with pytest.raises(NonFiniteError, match=r"gradient of '0\.weight' is not finite at step 1"):
         fit(task, plan)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [8, 100_000])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 3e38])
+def test_one_element_decides_and_a_large_one_is_finite(value, width, dtype):
+    model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3)).to(dtype)
+    model[1].weight.register_hook(lambda gradient: gradient.index_fill(1, torch.tensor([5]), value))
+    task = make_task(model, points(7, dtype=dtype))
+    with nullcontext() if value == 3e38 else pytest.raises(NonFiniteError, match=r"'1\.weight'"):
+        assert fit(task, Plan()).steps == 1

@@ -1,7 +1,9 @@
 """Out of memory in mid-run repeats the update under a tighter plan."""
 
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import LambdaLR
@@ -81,3 +83,22 @@ def test_out_of_memory_in_a_probe_bounds_the_plan():
     task = make_task()
     limit_rows(task.model, 2)
     assert find_plan(task).micro_batch <= 2
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_repeated_update_draws_the_same_numbers_on_the_host(draw):
+    def draws(fail_at):
+        drawn = []
+
+        def step(model, batch):
+            drawn.append(draw())
+            if len(drawn) == fail_at:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return model(batch[0]).square().mean()
+
+        fit(make_task(step=step, batch_size=1), Plan(), max_steps=4)
+        return drawn
+
+    plain = draws(None)
+    with pytest.warns(TruefitWarning, match="Out of memory at step 3"):
+        assert draws(3) == [*plain[:3], *plain[2:]]

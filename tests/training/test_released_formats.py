@@ -30,5 +30,6 @@ def test_a_run_of_format_1_goes_on(tmp_path, capsys):
     model, losses = plain_loop(task(), 2)
     run = train(run_dir, 6)
     assert "Resuming from step 2" in capsys.readouterr().err
+    assert "the one that this run was using" in (run_dir / "journal.jsonl").read_text()
     assert run.losses == pytest.approx(losses, rel=1e-9)
     assert_same_state(run.model, model, 1e-9)

@@ -132,6 +132,8 @@ class Prober:
         return None
 
     def _fake(self, engine: Engine, piece: Batch, demand: Demand) -> Trace | None:
+        if engine.plan.chunked_loss:  # the chunks depend on the labels' values
+            return None
         try:
             return _record(engine, piece, backward=not demand.validation, limit=None)
         except Exception:  # code that reads values cannot be faked, and fails in many ways

@@ -248,6 +248,8 @@ class Planner:
                 break
             seconds = speed.measure(self._engine, option.plan, batch, passes)
             seconds *= _SECOND_FORWARD if share < 1 and self._forecast.two_passes else 1
+            # One piece does not fill the heap, so what the next ones lose by its cap is estimated.
+            seconds += option.seconds - self._seconds(option.plan, None)
             times[option.plan] = min(seconds, times.get(option.plan, math.inf))
         if times.get(best.plan, math.inf) == math.inf:
             return best

@@ -202,7 +202,8 @@ class Steward:
         """Whether the saved plan was made for this request, and for the ranks as they are laid out."""
         plans = (Plan.from_json(saved["plan"]), layout)
         layouts = {(plan.layers_per_stage, plan.replicas, plan.shard) if plan.processes > 1 else None for plan in plans}
-        return saved["request"] == self._request() and len(layouts) == 1
+        given, *rest = saved["request"]  # an earlier release wrote its plans with fewer fields
+        return [given and Plan.from_json(given).to_json(), *rest] == self._request() and len(layouts) == 1
 
     def _request(self) -> list[Any]:
         """What a plan is an answer to."""

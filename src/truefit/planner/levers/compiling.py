@@ -41,7 +41,8 @@ def compiled(bench: Bench, best: Option) -> Option | None:
                 times = [_seconds(each, bench) for each in (eager, fast) * 2]
     except Exception:  # the code has run without the compiler, so that is the cause
         return None
-    dtypes = [p.dtype for p in engine.gradients.parameters.values()] + [PRECISIONS.get(plan.precision or "", torch.float64)]
+    dtypes = [parameter.dtype for parameter in engine.gradients.parameters.values()]
+    dtypes += [PRECISIONS[plan.precision]] if plan.precision else []
     allowed = rounding.tolerance(rounding.coarsest_epsilon(dtypes, engine.device))
     without, with_it = min(times[::2]), min(times[1::2])
     repays = without > _WORTH_COMPILING * with_it and (without - with_it) * bench.steps > price

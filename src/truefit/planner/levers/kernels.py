@@ -14,7 +14,7 @@ from truefit.planner.levers.bench import Bench
 
 _WORTH_ANOTHER_KERNEL = 1.07
 _SMALL_PRODUCT = 1e8  # operations. Beyond that, what oneDNN takes to start is lost in what it saves
-_WORTH_FUSING = 0.02  # of an update
+_WORTH_FUSING = 0.005  # of an update
 _TWIN_TENSORS, _TWIN_ELEMENTS = 32, 2**16
 
 

@@ -1,0 +1,117 @@
+"""The planner turns a lever on where it gains, and only there. The gains here are so large that noise is nothing."""
+
+import functools
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.engine.test_chunked_loss import Doubled
+from tests.planner.hungry import room_for
+from tests.support import assert_same_state, fit, make_task, plain_loop, points, sequences, tagger, token_loss
+from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
+from truefit.planner.levers import compiling
+
+LONG = 10_000  # updates, which are still too few to compile for
+
+
+class SlowWithOneDnn(nn.Module):
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, inputs):
+        time.sleep(0.005 * torch.backends.mkldnn.enabled)
+        return inputs if torch.backends.mkldnn.enabled else inputs * self.factor
+
+
+def convolution_task(last, channels=2, side=4):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(channels, channels, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 3), last]
+    return make_task(nn.Sequential(*layers), [(torch.randn(channels, side, side), label) for _, label in points(7)])
+
+
+def test_matrix_products_are_for_small_convolutions_that_they_leave_the_same():
+    assert find_plan(convolution_task(SlowWithOneDnn()), steps=LONG).im2col
+    assert not find_plan(convolution_task(SlowWithOneDnn(1.01)), steps=LONG).im2col
+    assert not find_plan(convolution_task(SlowWithOneDnn(), channels=64, side=40), steps=LONG).im2col
+
+
+def wide_task(classes, length, loss=token_loss, rows=4):
+    """Few positions have a label."""
+    return make_task(tagger(classes), sequences([2] * rows, length, classes), loss=loss, batch_size=4)
+
+
+def test_chunks_are_for_a_wide_head_whose_logits_are_not_read():
+    assert find_plan(wide_task(4000, 256), steps=LONG).chunked_loss
+    assert not find_plan(wide_task(7, 256), steps=LONG).chunked_loss
+    assert not find_plan(wide_task(4000, 256, lambda z, y: token_loss(Doubled.apply(z), y)), steps=LONG).chunked_loss
+
+
+def test_a_job_that_fits_only_in_chunks():
+    task = wide_task(20_000, 500)  # a row's logits take 80 MB
+    short = make_task(task.model, [(tokens[:2], labels[:2]) for tokens, labels in task.train_data], loss=token_loss)
+    model, _ = plain_loop(short)  # each position stands alone, so the rest do not count
+    budget = room_for(130e6)
+    run = fit(task, memory=budget)
+    assert run.plan.chunked_loss
+    assert run.peak_memory <= budget
+    assert_same_state(task.model, model, 1e-9)
+
+
+def test_the_smallest_budget_counts_on_chunks():
+    task, held = wide_task(20_000, 500), room_for(0)
+    with pytest.raises(BudgetError) as refusal:
+        find_plan(task, held // 2)
+    assert refusal.value.needed < held + 130e6
+
+
+def test_chunks_end_when_the_step_comes_to_need_the_logits():
+    class Switch(Callback):
+        on = False
+
+        def on_update(self, run):
+            self.on, self.first_plan = True, getattr(self, "first_plan", run.plan)
+            if run.steps == 2:
+                run.stop()
+
+    def loss(logits, labels):
+        return token_loss(Doubled.apply(logits) / 2 if switch.on else logits, labels)
+
+    switch = Switch()
+    model, _ = plain_loop(task := wide_task(4000, 256, loss, rows=8))
+    with pytest.warns(TruefitWarning, match="can no longer be taken in chunks"):
+        run = fit(task, memory="20GB", max_steps=LONG, callbacks=[switch])
+    assert (switch.first_plan.chunked_loss, run.plan.chunked_loss) == (True, False)
+    assert_same_state(task.model, model, 1e-9)
+
+
+class SlowUnlessCompiled(nn.Module):
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, inputs):
+        if torch.compiler.is_compiling():
+            return inputs * self.factor
+        time.sleep(0.05)
+        return inputs
+
+
+@pytest.mark.parametrize(
+    ("factor", "steps", "has_compiler", "chosen"),
+    [(1.0, 10**9, True, True), (1.0, 50, True, False), (1.01, 10**9, True, False), (1.0, 10**9, False, False)],
+)
+def test_compiling_is_for_a_long_run_that_it_leaves_the_same(factor, steps, has_compiler, chosen, monkeypatch):
+    monkeypatch.setattr(compiling, "_SECONDS_FOR_A_TIMING", 0)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # C++ takes seconds
+    task = make_task(nn.Sequential(nn.Linear(4, 3), SlowUnlessCompiled(factor)).double(), loss=F.cross_entropy)
+    missing = {} if has_compiler else {"cpp.cxx": ("no-such-compiler",)}
+    with torch._inductor.config.patch(missing):
+        assert find_plan(task, "20GB", steps=steps).compile == chosen
+
+
+def test_a_short_run_is_not_worth_any_trial():
+    assert find_plan(convolution_task(SlowWithOneDnn()), steps=3) == Plan()
