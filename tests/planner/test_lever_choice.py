@@ -2,10 +2,10 @@
 
 import functools
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from tests.engine.test_chunked_loss import Doubled
@@ -100,17 +100,67 @@ class SlowUnlessCompiled(nn.Module):
         return inputs
 
 
+@pytest.fixture
+def compilable(monkeypatch):
+    monkeypatch.setattr(compiling, "_SECONDS_FOR_A_TIMING", 0)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # C++ takes seconds
+    torch.manual_seed(0)
+    return make_task(nn.Sequential(nn.Linear(4, 3), SlowUnlessCompiled()).double(), points(14))
+
+
+def no_compiler():
+    return torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
+
+
 @pytest.mark.parametrize(
     ("factor", "steps", "has_compiler", "chosen"),
     [(1.0, 10**9, True, True), (1.0, 50, True, False), (1.01, 10**9, True, False), (1.0, 10**9, False, False)],
 )
-def test_compiling_is_for_a_long_run_that_it_leaves_the_same(factor, steps, has_compiler, chosen, monkeypatch):
-    monkeypatch.setattr(compiling, "_SECONDS_FOR_A_TIMING", 0)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # C++ takes seconds
-    task = make_task(nn.Sequential(nn.Linear(4, 3), SlowUnlessCompiled(factor)).double(), loss=F.cross_entropy)
-    missing = {} if has_compiler else {"cpp.cxx": ("no-such-compiler",)}
-    with torch._inductor.config.patch(missing):
-        assert find_plan(task, "20GB", steps=steps).compile == chosen
+def test_compiling_is_for_a_long_run_that_it_leaves_the_same(factor, steps, has_compiler, chosen, compilable):
+    compilable.model[1].factor = factor
+    with nullcontext() if has_compiler else no_compiler():
+        assert find_plan(compilable, "20GB", steps=steps).compile == chosen
+
+
+class Cancel(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_update(self, run):
+        if run.steps == self.step:
+            raise TimeoutError(run.plan)
+
+
+def test_a_run_that_was_compiled_goes_on_where_there_is_no_compiler(compilable, tmp_path):
+    model, _ = plain_loop(compilable, 2)
+    options = {"memory": "20GB", "max_steps": 10**9, "run_dir": tmp_path, "checkpoint_every": 1}
+    with pytest.raises(TimeoutError, match="compile=True"):
+        fit(compilable, callbacks=[Cancel(3)], **options)
+    with no_compiler(), pytest.warns(TruefitWarning, match="does not work here"), pytest.raises(TimeoutError):
+        fit(compilable, callbacks=[Cancel(4)], **options)
+    assert_same_state(compilable.model, model, 1e-9)
+
+
+def test_channels_last_ends_when_the_model_comes_to_call_view():
+    class Fickle(nn.Module):
+        views = False
+
+        def forward(self, inputs):
+            time.sleep(0.005 * inputs.is_contiguous())
+            return inputs.view(len(inputs), -1) if self.views else inputs.flatten(1)
+
+    class Switch(Callback):
+        def on_start(self, run):
+            assert run.plan.channels_last
+            run.model[1].views = True
+
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(2, 2, 3), Fickle(), nn.Linear(8, 3)).double()
+    task = make_task(network, [(torch.randn(2, 4, 4).double(), label) for _, label in points(14)])
+    model, _ = plain_loop(task)
+    with pytest.warns(TruefitWarning, match="channels_last=True no longer works"), pytest.raises(TimeoutError):
+        fit(task, memory="20GB", max_steps=LONG, callbacks=[Switch(), Cancel(2)])
+    assert_same_state(task.model, model, 1e-9)
 
 
 def test_a_short_run_is_not_worth_any_trial():

@@ -43,6 +43,17 @@ class CannotChunk(PlanError):
         return f"The loss cannot be taken in chunks: {self.cause}. Leave chunked_loss out."
 
 
+class LeverFailed(PlanError):
+    """The same plan without the field named `lever` may work."""
+
+    def __init__(self, message: str, lever: str) -> None:
+        super().__init__(message, lever)
+        self.message, self.lever = message, lever
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class BudgetError(TruefitError):
     """The run does not fit in memory. `needed` is the smallest budget that works, in bytes, where it is known."""
 

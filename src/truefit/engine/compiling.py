@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truefit.core import torch_private
-from truefit.core.errors import PlanError
+from truefit.core.errors import LeverFailed, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import callable_parts, find_blocks, forward_replaced
 from truefit.core.task import Task
@@ -25,9 +25,10 @@ class Compiler:
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
         modules = list(modules)
         if modules and device.type == "cpu" and not torch_private.has_cpp_compiler():
-            raise PlanError(
+            raise LeverFailed(
                 "compile=True needs a C++ compiler on a CPU, and none was found. Install g++ or clang++, name one in "
-                "the environment variable CXX, or leave compile out."
+                "the environment variable CXX, or leave compile out.",
+                "compile",
             )
         self._entries = {module: torch.compile(_new_entry(), options=dict(_OPTIONS)) for module in modules}
 
@@ -48,7 +49,9 @@ class Compiler:
             except torch_private.compiler_errors() as error:
                 first, *rest = str(error).strip().splitlines() or [""]
                 cause = " ".join([first, *rest[: first.endswith(":")]])
-                raise PlanError(f"torch.compile failed: {cause.rstrip('.')}. Leave compile out.") from error
+                raise LeverFailed(
+                    f"torch.compile failed: {cause.rstrip('.')}. Leave compile out.", "compile"
+                ) from error
 
 
 def modules_to_compile(task: Task, plan: Plan) -> list[nn.Module]:

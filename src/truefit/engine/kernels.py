@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from truefit.core.errors import PlanError
+from truefit.core.errors import LeverFailed, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.task import Task
@@ -74,9 +74,10 @@ def _channels_last(modules: list[nn.Module]) -> Iterator[None]:
             yield
         except RuntimeError as error:
             if modules and "view size is not compatible" in str(error):
-                raise PlanError(
+                raise LeverFailed(
                     "channels_last=True does not suit this model, which calls view() on what a convolution returns. "
-                    "Use reshape() there, or leave channels_last out."
+                    "Use reshape() there, or leave channels_last out.",
+                    "channels_last",
                 ) from error
             raise
 

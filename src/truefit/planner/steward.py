@@ -9,7 +9,7 @@ from typing import Any
 
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import BudgetError, CannotChunk, warn
+from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, warn
 from truefit.core.plan import Plan, describe
 from truefit.core.state import untouched
 from truefit.data.source import Source
@@ -69,7 +69,13 @@ class Steward:
         grown = saved is not None and self._resident > saved["resident"] + _SAME_RUNTIME * self.budget
         if saved is not None and self._answers(saved, Plan()) and not grown:
             self._trusted, self._resident = [Demand.of_shape(shape) for shape in saved["largest"]], saved["resident"]
-            self._adopt(Plan.from_json(saved["plan"]))
+            try:
+                self._adopt(earlier := Plan.from_json(saved["plan"]))
+            except LeverFailed as error:  # as on a machine with no compiler
+                if plan is not None:
+                    raise
+                self._adopt(_without(earlier, error.lever))
+                warn(f"The saved plan's {error.lever}=True does not work here. The run goes on without it.")
             return Choice(self._engine.plan, "It is the one that this run was using.")
         if plan is not None:
             return self._accept(plan)
@@ -130,7 +136,7 @@ class Steward:
         if not isinstance(error, Unsplittable) and not self._engine.crew.can_repeat_after(error):
             return False
         ours = self._own_plan or self._before_split is not None
-        if isinstance(error, CannotTrim | CannotChunk):
+        if isinstance(error, CannotTrim | CannotChunk | LeverFailed):
             return self._own_plan
         return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
 
@@ -139,6 +145,9 @@ class Steward:
         plan = self._engine.plan
         size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
         heap.release(self._engine.device, collect=True)
+        if isinstance(error, LeverFailed):
+            self._tighten(_without(plan, error.lever), f"The planner's {error.lever}=True no longer works")
+            return
         if isinstance(error, CannotTrim):
             self._tighten(replace(plan, trim=False), f"The padding can no longer be trimmed, since {error.cause},")
             return
@@ -272,3 +281,8 @@ class Steward:
 
     def _known(self) -> list[Demand]:
         return [*self._trusted, *(self._search[0].demands if self._search else ())]
+
+
+def _without(plan: Plan, lever: str) -> Plan:
+    off: dict[str, Any] = {lever: False}
+    return replace(plan, **off)
