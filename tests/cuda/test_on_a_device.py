@@ -20,6 +20,7 @@ from tests.support import (
 )
 from truefit import BudgetError, Callback, Plan, verify
 from truefit.core.devices import resolve_device
+from truefit.core.uploads import pinned, upload
 from truefit.memory import gauge, heap
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -51,6 +52,25 @@ def test_padded_tokens_train_as_in_a_plain_loop_on_the_cpu(device, plan):
     assert_trains_like_plain_loop(task, plan, device=device, callbacks=[outputs := Outputs(task.model)])
     assert outputs.seen == {(device, torch.float64)}
     assert {parameter.device.type for parameter in task.model.parameters()} == {"cpu"}
+
+
+@pytest.mark.parametrize("plan", [Plan(prefetch=True), Plan(prefetch=True, micro_batch=3)], ids=str)
+def test_batches_loaded_ahead_train_as_in_a_plain_loop_on_the_cpu(device, plan):
+    assert_trains_like_plain_loop(make_task(data=points(30)), plan, device=device)
+
+
+@needs_a_gpu
+def test_copies_that_overlap_arrive_whole_and_are_not_overwritten():
+    device, sums = resolve_device("cuda"), []
+    busy = torch.ones(2048, 2048, device=device)
+    for number in range(8):
+        host = pinned(torch.full((2**20,), float(number), dtype=torch.float64))
+        assert host.is_pinned()
+        moved = upload(host, device)
+        busy @ busy  # the next copy starts while this one is still to be read
+        sums.append(moved.sum())
+        del host, moved
+    assert [total.item() for total in sums] == [number * 2**20 for number in range(8)]
 
 
 def test_recomputation_draws_the_masks_of_the_first_pass(device):

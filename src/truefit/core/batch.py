@@ -16,6 +16,7 @@ from truefit.core.errors import Unsplittable
 from truefit.core.graph_cut import cut_graphs
 from truefit.core.graph_sizes import GraphSizes
 from truefit.core.plan import Plan
+from truefit.core.uploads import upload
 
 __all__ = ["Batch", "Unsplittable"]
 
@@ -93,7 +94,7 @@ class Batch:
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.clone() if leaf.device == device else leaf.to(device)
+                return leaf.clone() if leaf.device == device else upload(leaf, device)
             if isinstance(leaf, np.ndarray):
                 return leaf.copy()
             if pyg.is_graph(leaf):

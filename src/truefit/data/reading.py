@@ -15,6 +15,7 @@ from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
 from truefit.core.share import Share
+from truefit.data.fingerprint import Fingerprint
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
 from truefit.data.slicing import Slicer, can_slice
@@ -93,6 +94,14 @@ class Reader(Dataset[Batch]):
                 self.seed_sample(job.epoch, position)
                 samples.append(dataset[index])
             return self.collate(samples, job.epoch, job.number)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """Of the state on which the batches depend, or None if that cannot be followed."""
+        try:
+            state = Fingerprint(self.dataset, self._collate)
+        except Exception:  # an object that does not let itself be looked into
+            return None
+        return None if state.is_blind else state
 
     def seed_sample(self, epoch: int, position: int) -> None:
         seed_all(derive_seed(self._seed, "sample", epoch, position))

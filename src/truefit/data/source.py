@@ -3,7 +3,11 @@
 import copy
 import itertools
 import math
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,15 +23,20 @@ from torch.utils.data import (
 from truefit.core import pyg, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import ConfigError, DataError, warn
+from truefit.core.plan import Plan
 from truefit.core.randomness import derive_seed
 from truefit.core.share import portion
 from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
+from truefit.core.uploads import pinned
 from truefit.data import graph_data, samplers
+from truefit.data.ahead import LoadingAhead
+from truefit.data.forked import can_fork
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 from truefit.data.slicing import Slicer
 
 _DEFAULT_BATCH_SIZE = 32
+_MOST_TIMINGS = 16
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
 
 
@@ -36,6 +45,8 @@ class Source:
 
     Attributes:
         replica: this process's number among so many replicas, whose rows alone `batches` loads where it can.
+        reader: loads and collates the samples of a batch.
+        load_seconds: what the latest calls of `load` took.
     """
 
     def __init__(self, task: Task, *, validation: bool = False) -> None:
@@ -75,12 +86,15 @@ class Source:
             collate = (None if own else task.collate) or graph_data.collate_of(loader)
         if not validation:
             graph_data.warn_if_padding_counts(task.model, collate)
-        self._reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
+        self.reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
         self._repeats = self._restored = False
         self._latest: Batch | None = None  # of a training stream
         self._beginning: Any = None  # the state of a validation stream
         self._jobs = Jobs()
         self._pool: DataLoader[Any] | None = None
+        self.load_seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
+        self._ahead = LoadingAhead(self.reader)
+        self._loads_ahead = self._pins = False
 
     @cached_property
     def known_length(self) -> int | None:
@@ -90,7 +104,7 @@ class Source:
     @property
     def workers(self) -> int:
         """How many processes load the data. An iterable gets one at most, or its order would depend on them."""
-        if self._loader is None or (self._reader.slicer is not None and self._loader.worker_init_fn is None):
+        if self._loader is None or (self.reader.slicer is not None and self._loader.worker_init_fn is None):
             return 0  # slicing a batch is quicker than receiving it
         asked = self._loader.num_workers
         return asked if self.indexed else 0 if self.stateful else min(asked, 1)
@@ -99,6 +113,12 @@ class Source:
     def prefetched(self) -> int:
         """How many batches the workers keep ready."""
         return self.workers * (getattr(self._loader, "prefetch_factor", None) or 0)
+
+    @property
+    def can_load_ahead(self) -> bool:
+        """Whether `prefetch` means a fork for this data."""
+        plain = self.indexed and not self.validation and not self.workers and self.reader.slicer is None
+        return plain and can_fork() and not self._ahead.given_up
 
     @property
     def stateful(self) -> bool:
@@ -122,17 +142,19 @@ class Source:
 
     def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The batches of an epoch, from batch number `start`."""
-        if not self.indexed:
-            yield from self._streamed(epoch, start)
-        elif self.workers:
-            self._jobs.pending = map(self._own_part, self.jobs(epoch, start))
-            if self._pool is None:
-                self._pool = self._through_workers(self._reader, sampler=self._jobs, persistent_workers=True)
-            yield from self._pool
-        elif self._reader.slicer is not None and self.replica[1] == 1:
-            yield from self._sliced(self._reader.slicer, epoch, start)
-        else:
-            yield from map(self.load, map(self._own_part, self.jobs(epoch, start)))
+        batches = self._batches(epoch, start)
+        return self._pinned(batches) if self._pins else batches
+
+    def follow(self, plan: Plan, device: torch.device, before_fork: Callable[[], None]) -> None:
+        """Loads as the plan says, from the next batch on."""
+        self.pause()
+        self._loads_ahead = plan.prefetch and plan.processes == 1 and self.can_load_ahead and self.known_length != 1
+        self._pins = self._ahead.pin = plan.prefetch and plan.processes == 1 and device.type == "cuda"
+        self._ahead.before_fork = before_fork
+
+    def pause(self) -> None:
+        """Ends the fork that loads ahead, until the next batch is asked for."""
+        self._ahead.pause()
 
     def restore(self, state: Any) -> None:
         """Puts a stateful iterable back in its place."""
@@ -187,12 +209,41 @@ class Source:
         yield from self._jobs_in(self._order(epoch), epoch, start)
 
     def load(self, job: Job) -> Batch:
-        return self._reader[job]
+        started = time.perf_counter()
+        batch = self.reader[job]
+        self.load_seconds.append(time.perf_counter() - started)
+        return batch
 
     def close(self) -> None:
         """Ends the workers."""
+        self.pause()
         end_workers(getattr(self._pool, "_iterator", None))
         self._pool = self._latest = None
+
+    def _batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
+        if not self.indexed:
+            yield from self._streamed(epoch, start)
+        elif self.workers:
+            self._jobs.pending = map(self._own_part, self.jobs(epoch, start))
+            if self._pool is None:
+                self._pool = self._through_workers(self.reader, sampler=self._jobs, persistent_workers=True)
+            yield from self._pool
+        elif self.reader.slicer is not None and self.replica[1] == 1:
+            yield from self._sliced(self.reader.slicer, epoch, start)
+        else:
+            jobs = map(self._own_part, self.jobs(epoch, start))
+            try:
+                for job in jobs:
+                    yield self._ahead.load(job, jobs) if self._loads_ahead else self.reader[job]
+            finally:
+                self._ahead.end_epoch()
+
+    def _pinned(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+        def pin(batch: Batch) -> Batch:
+            return replace(batch, data=tree.map_tensors(pinned, batch.data)) if self._pins else batch
+
+        with closing(batches):
+            yield from map(pin, batches)
 
     def _jobs_in(self, order: Any, epoch: int, start: int) -> Iterator[Job]:
         if isinstance(order, Sequence | torch.Tensor) and (size := self.batch_size) is not None:
@@ -202,7 +253,7 @@ class Source:
         groups: Iterable[Any] = order.tolist() if isinstance(order, torch.Tensor) else order
         if self.batch_size is not None:
             groups = BatchSampler(groups, self.batch_size, self.drop_last)
-        elif self._reader.ready_made:
+        elif self.reader.ready_made:
             groups = ([index] for index in groups)
         position, counters = 0, samplers.counters(order) if epoch == 1 else {}
         for number, group in enumerate(samplers.drawn(groups, self._seed, epoch)):
@@ -226,7 +277,7 @@ class Source:
             yield slicer.batch(chosen, view=True) or self.load(Job.of(epoch, position, size, chosen))
 
     def _own_part(self, job: Job) -> Job:
-        if self.replica[1] == 1 or not self._reader.keeps_rows_apart:
+        if self.replica[1] == 1 or not self.reader.keeps_rows_apart:
             return job
         return job._replace(indices=list(job.indices), own=portion(len(job.indices), *self.replica))
 
@@ -273,7 +324,7 @@ class Source:
         return torch.randperm(len(self.dataset), generator=generator) if shuffle else range(len(self.dataset))
 
     def _stream(self, epoch: int, start: int) -> StreamReader:
-        return StreamReader(self._reader, self.batch_size or 1, self.drop_last, epoch, start, replay=not self.stateful)
+        return StreamReader(self.reader, self.batch_size or 1, self.drop_last, epoch, start, replay=not self.stateful)
 
     def _through_workers(self, dataset: Any, **options: Any) -> DataLoader[Any]:
         options |= {name: getattr(self._loader, name) for name in _WORKER_OPTIONS}

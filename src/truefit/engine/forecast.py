@@ -56,7 +56,7 @@ class Forecast:
     def __init__(self, engine: Engine, budget: int, sources: Sequence[Source] = ()) -> None:
         self.budget, self.demands = budget, list[Demand]()
         self.two_passes = False
-        self._sources = sources
+        self.sources = sources
         self._engine, self._device = engine, engine.device
         self._prober = Prober(engine, self._room)
         self._traces: dict[tuple[Demand, str], Traces] = {}
@@ -151,7 +151,7 @@ class Forecast:
             gradients=round(peak.gradients),
             optimizer=round(max(self._optimizer.state, state_bytes(self._engine.optimizer)) * trained_share),
             activations=round(peak.activations),
-            data=self._data(batch),
+            data=self._data(batch, plan),
             allocator=0,
             returned=0,
             bound=0,
@@ -209,10 +209,12 @@ class Forecast:
         """16-bit gradients add up in float32, beside those of the piece in hand."""
         return 3 if any(parameter.element_size() == 2 for parameter in self._trained) else 1
 
-    def _data(self, batch: int) -> int:
+    def _data(self, batch: int, plan: Plan) -> int:
         if self._device.type != "cpu":
-            return 0
-        return batch + sum(demand.held for demand in self.demands) + workers_share(self._engine, self._sources, batch)
+            # Copies on a side stream have a pool of their own. The host waits for each loss, which bounds it.
+            return 2 * batch if plan.prefetch and self._device.type == "cuda" else 0
+        workers = workers_share(self._engine, self.sources, batch, plan)
+        return batch + sum(demand.held for demand in self.demands) + workers
 
     def _runtime_share(self) -> int:
         if self._runtime is None:
@@ -254,11 +256,13 @@ def _passes(demand: Demand, plan: Plan, rows: int) -> list[tuple[int | Load, boo
     ]
 
 
-def workers_share(engine: Engine, sources: Sequence[Source], batch: int) -> int:
+def workers_share(engine: Engine, sources: Sequence[Source], batch: int, plan: Plan) -> int:
     """What the loader processes take of a CPU's budget, with batches of so many bytes."""
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
     trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
-    return sum(
+    forks = sum(source.can_load_ahead for source in sources) if plan.prefetch and plan.processes == 1 else 0
+    # One that loads ahead holds a batch's samples, the batch, and the one before. A check takes two more.
+    return forks * (LOADER_WORKER + 5 * batch + 3 * trained) + sum(
         source.workers * (LOADER_WORKER + 2 * batch)
         + source.prefetched * batch
         + trained * (3 if source.validation else 1)

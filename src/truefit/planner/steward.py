@@ -11,6 +11,7 @@ from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, warn
 from truefit.core.plan import Plan, describe
+from truefit.core.randomness import CPU
 from truefit.core.state import untouched
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
@@ -227,6 +228,8 @@ class Steward:
     def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
         engine = self._engine
         engine.gradients.clear()
+        for source, _ in self._sources:  # probes take all the room that this process has
+            source.pause()
         self._allocator.close()
         try:
             with self._capped(), untouched(engine.task, engine.device):
@@ -261,6 +264,9 @@ class Steward:
 
     def _adopt(self, plan: Plan) -> None:
         self._engine.use(plan)
+        for source, _ in self._sources:
+            if not source.validation:
+                source.follow(plan, self._engine.device, lambda: heap.release(CPU))
         self._set_allocator()
 
     def _set_allocator(self) -> None:
@@ -276,7 +282,7 @@ class Steward:
         if not limits:
             return nullcontext()
         batch = max((demand.nbytes for demand in self._known()), default=0)
-        workers = workers_share(self._engine, [source for source, _ in self._sources], batch)
+        workers = workers_share(self._engine, [source for source, _ in self._sources], batch, self._engine.plan)
         return heap.capped(self._engine.device, min(limits), workers)
 
     def _known(self) -> list[Demand]:

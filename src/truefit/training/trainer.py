@@ -247,6 +247,7 @@ class Trainer:
             stack.enter_context(unsynced([task.metrics, *self.callbacks] if crew.size > 1 else []))
             loop.start(stack)
             choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
+            meter.count_workers |= engine.plan.prefetch
             run.expected_memory = choice.footprint.total if choice.footprint else None
             journal.note_plan(choice)
             display.say(choice.headline())

@@ -1,0 +1,66 @@
+"""The contents of arrays and samples as short values, which a process and its fork work out alike."""
+
+import ctypes
+import enum
+import marshal
+import re
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from truefit.core import pyg, tree
+from truefit.core.state import identical
+
+FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, re.Pattern, torch.dtype)
+_DEPTH = 4
+
+
+def digest(value: Any, depth: int = _DEPTH) -> Any:
+    """What cannot be looked into stands for itself, by its address."""
+    if isinstance(value, Tensor):
+        return (tuple(value.shape), str(value.dtype), _of_tensor(value)) if is_dense(value) else id(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, xxh3_64_intdigest(value.tobytes())
+    if isinstance(value, FIXED):
+        return repr(value)
+    try:
+        return xxh3_64_intdigest(marshal.dumps(value, 2))  # later versions depend on reference counts
+    except ValueError:
+        pairs = tree.children(value) or getattr(value, "__dict__", {}).items()
+    if not depth or not pairs:
+        return id(value)
+    return [(digest(key, 0), digest(child, depth - 1)) for key, child in pairs]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def same_data(a: Any, b: Any) -> bool:
+    """Whether two batches are known to be equal. Objects of other kinds may be more than their copies, so are not."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return identical(a, b)
+    if isinstance(a, np.ndarray):
+        return digest(a) == digest(b) and not a.dtype.hasobject
+    if pyg.is_graph(a):
+        return same_data(a.to_dict(), b.to_dict())
+    if (ours := tree.children(a)) is not None:
+        theirs = tree.children(b) or []
+        return len(ours) == len(theirs) and all(
+            key == other and same_data(x, y) for (key, x), (other, y) in zip(ours, theirs, strict=True)
+        )
+    return isinstance(a, FIXED) and repr(a) == repr(b)
+
+
+def _of_tensor(tensor: Tensor) -> int:
+    # `numpy()` would forbid resizing the user's tensor from then on.
+    tensor = tensor.contiguous()
+    if not tensor.data_ptr():
+        return 0
+    return xxh3_64_intdigest(memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())))
