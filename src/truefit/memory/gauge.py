@@ -96,7 +96,8 @@ class PeakMeter:
         if mark > self._mark:
             now, self._mark, self._exact = max(now, mark), mark, True
         if self.count_workers and self._device.type == "cpu" and time.monotonic() >= self._workers_due:
-            self._workers = sum(map(_share, set(self._process.children()) - self._strangers))
+            workers = set(self._process.children()) - self._strangers
+            self._workers = sum(_share(worker, alone=len(workers) == 1) for worker in workers)
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
         self.peak = max(self.peak, now + self._workers)
 
@@ -112,10 +113,10 @@ class PeakMeter:
         return used(self._device), 0
 
 
-def _share(worker: psutil.Process) -> int:
-    """A forked worker's resident memory is mostly its parent's pages again."""
+def _share(worker: psutil.Process, *, alone: bool) -> int:
+    """A forked worker's resident memory is mostly its parent's pages again. One that is alone shares no others."""
     try:
         memory = worker.memory_full_info()
     except psutil.Error:
         return 0
-    return getattr(memory, "pss", memory.uss)
+    return memory.uss if alone else getattr(memory, "pss", memory.uss)
