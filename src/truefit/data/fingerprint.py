@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from truefit.core.torch_private import version
 from truefit.data.digests import FIXED, digest, is_dense
@@ -88,12 +89,12 @@ class Fingerprint:
             return True
 
     def of_rows(self, indices: list[Any]) -> Any:
-        """The indices, and what the large tables hold there."""
+        """The indices as the data set inside any Subsets counts them, and what the large tables hold there."""
         try:
-            rows = list(unwrapped(self._dataset, indices)[1]) if self._tables else []
+            rows = list(unwrapped(self._dataset, indices)[1])
         except (IndexError, TypeError):
             rows = []
-        return digest(indices), [_rows_of(table, rows) for table in self._tables]
+        return digest(indices), digest(rows), [_rows_of(table, rows) for table in self._tables]
 
     def _objects_now(self) -> Iterator[Any]:
         return itertools.chain(*self._containers, map(operator.call, self._lookups))
@@ -103,6 +104,9 @@ class Fingerprint:
 
     def _walk(self, roots: list[Any]) -> None:
         waiting, seen = deque(roots), {id(generator): generator for generator in _SEEDED}
+        subset = self._dataset
+        while type(subset) is Subset:  # `of_rows` follows its indices, however many they are
+            seen[id(subset.indices)], subset = subset.indices, subset.dataset
         while waiting and not self.is_blind:
             value = waiting.popleft()
             if id(value) not in seen and not isinstance(value, FIXED):

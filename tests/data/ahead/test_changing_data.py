@@ -127,8 +127,8 @@ def in_one_sample_of_a_long_list():
 
 
 def in_a_subsets_indices():
-    data = Subset(Made(float), list(range(48)))
-    return data, data.indices.reverse
+    inner = Subset(Made(float, 40_000), list(range(30_000)))
+    return Subset(inner, range(48)), inner.indices.reverse
 
 
 @pytest.mark.parametrize(
