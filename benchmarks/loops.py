@@ -1,7 +1,9 @@
 """One Task under plain PyTorch and under each peer. Each makes `steps` updates, from pieces of `size` rows."""
 
+import itertools
 import logging
 import tempfile
+import time
 import warnings
 
 import torch
@@ -22,14 +24,40 @@ def _optimizer(task: truefit.Task) -> torch.optim.Optimizer:
     return task.optimizer([parameter for parameter in task.model.parameters() if parameter.requires_grad])
 
 
-def plain(task: truefit.Task, steps: int, size: int) -> None:
+def plain(task: truefit.Task, steps: int, size: int, *, bf16: bool = False) -> list[float]:
     model, optimizer, pieces = task.model.train(), _optimizer(task), task.batch_size // size
+    forward, losses = torch.autocast("cpu", torch.bfloat16)(loss_of) if bf16 else loss_of, []
     for number, batch in zip(range(1, steps * pieces + 1), DataLoader(task.train_data, size), strict=False):
-        loss = loss_of(task, model, batch)
+        loss = forward(task, model, batch)
         (loss if pieces == 1 else loss / pieces).backward()
+        losses.append(loss.item())
         if number % pieces == 0:
             optimizer.step()
             optimizer.zero_grad()
+    return [sum(losses[start : start + pieces]) / pieces for start in range(0, len(losses), pieces)]
+
+
+def tuned_by_hand(task: truefit.Task, steps: int, size: int) -> None:
+    """For the ConvNet, with no check of any kind: slices, a fused step, and the fastest kind of convolution."""
+    model, (inputs, labels) = task.model.train(), task.train_data.tensors
+
+    def passes(count: int, onednn: bool, layout: torch.memory_format, optimizer=None) -> float:
+        started = time.perf_counter()
+        model.to(memory_format=layout)
+        with torch.backends.mkldnn.flags(onednn, allow_tf32=None), torch.backends.nnpack.flags(False):
+            for start in range(0, count * size, size):
+                images = inputs[start : start + size].contiguous(memory_format=layout)
+                F.cross_entropy(model(images), labels[start : start + size]).backward()
+                if optimizer:
+                    optimizer.step()
+                for parameter in parameters:
+                    parameter.grad = None
+        return time.perf_counter() - started
+
+    parameters = list(model.parameters())
+    ways = itertools.product((True, False), (torch.contiguous_format, torch.channels_last))
+    best = min(ways, key=lambda way: min(passes(30, *way) for _ in range(5)))
+    passes(steps, *best, torch.optim.SGD(parameters, _optimizer(task).defaults["lr"], fused=True))
 
 
 def fabric(task: truefit.Task, steps: int, size: int) -> None:

@@ -1,9 +1,10 @@
 """truefit beside plain PyTorch and its peers, in fresh processes that take turns.
 
-python benchmarks/peers.py [convnet | vit | lora | further_conv | further_text ...] [--text FILE] [--rounds 3]
+python benchmarks/peers.py [NAME ...] [--text FILE] [--rounds 1] [--bf16] [--out FOLDER]
 
 `lora` takes its speeches from a text file in which blank lines part them. The peers get the size of piece with which
-a hand-written loop is fastest inside the budget. An update is timed from one optimizer step to the next.
+a hand-written loop is fastest inside the budget. An update is timed from one optimizer step to the next, and each turn
+gives one ratio to the plain loop's turn. Each round starts all processes anew.
 """
 
 import argparse
@@ -15,166 +16,168 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from outside import run_fresh
+import chart
+from outside import end_phase, run_fresh, run_in_turns
 
 
 class Job(NamedTuple):
+    title: str
     budget: float | None
     batch_size: int
-    sizes: tuple[int, ...]  # of the pieces that are tried for the peers
-    steps: int
-    timed: slice  # truefit checks a split at updates 1, 2, 4, 8, ...
-    peers: tuple[str, ...]
+    turns: int
+    turn: int = 1  # updates
+    sizes: tuple[int, ...] = ()  # of the pieces that are tried for the peers
+    peers: tuple[str, ...] = ()
 
 
-ALL = ("lightning", "fabric", "accelerate", "transformers")
+PEERS = ("Lightning", "Fabric", "Accelerate", "transformers")
 JOBS = {
-    "convnet": Job(None, 4, (4,), 1000, slice(10, None), ALL[:3]),
-    "vit": Job(1.2e9, 64, (4, 8), 3, slice(2, 3), ALL),
-    "lora": Job(1.6e9, 32, (1, 2), 3, slice(2, 3), ALL),
-    "further_conv": Job(None, 128, (), 7, slice(4, 7), ()),
-    "further_text": Job(None, 32, (), 7, slice(4, 7), ()),
+    "convnet": Job("ConvNet, batch 4", None, 4, 80, 50, (), (*PEERS[:3], "tuned by hand")),
+    "vit": Job("ViT, batch 64, under 1.2 GB", 1.2e9, 64, 11, 1, (4, 8), PEERS),
+    "lora": Job("LoRA on distilgpt2, under 1.6 GB", 1.6e9, 32, 7, 1, (1, 2), PEERS),
+    "further_conv": Job("Another small ConvNet, batch 8", None, 8, 40, 50),
+    "further_vision": Job("Swin, batch 48, under 1.2 GB", 1.2e9, 48, 7),
+    "further_text": Job("Llama, batch 32, under 1.6 GB", 1.6e9, 32, 7),
 }
 PLANNED_STEPS = 1000
+Results = dict[str, list[dict]]
 
 
-def build(name: str, text: str):
-    import torch
-    import torch.nn.functional as F
-    import workloads
-    from torch.utils.data import TensorDataset
-
-    import truefit
-
-    torch.manual_seed(0)
-    job = JOBS[name]
-    if name == "convnet":
-        model = truefit.testing.ConvNet()
-        data, optimizer = model.get_dataloader().dataset, lambda _: model.get_optimizer()
-        return truefit.Task(model, data, loss=F.cross_entropy, batch_size=4, shuffle=False, optimizer=optimizer)
-    if name == "lora":
-        return speeches(text, job.steps * job.batch_size)
-    task = (
-        workloads.vit(12, 224) if name == "vit" else workloads.convnet() if name == "further_conv" else workloads.bert()
-    )
-    for module in task.model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    rows = [row % len(task.train_data) for row in range(job.steps * job.batch_size)]
-    if isinstance(task.train_data, TensorDataset):
-        task.train_data = torch.utils.data.Subset(task.train_data, rows)
-    else:
-        task.train_data = [task.train_data[row] for row in rows]
-    return task
-
-
-def speeches(text: str, count: int):
-    import torch
-    import transformers
-
-    import truefit
-
-    name, rates = "distilbert/distilgpt2", dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **rates)
-    truefit.adapters.add(model, "lora", truefit.adapters.LoRA(targets=["c_attn"]))
-    parts = Path(text).read_text(encoding="utf-8").split("\n\n")
-    options = {"padding": "max_length", "truncation": True, "max_length": 128, "return_tensors": "pt"}
-    found = tokenizer(parts[:: len(parts) // count][:count], **options)
-    rows = [
-        {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
-        for tokens, mask in zip(found["input_ids"], found["attention_mask"], strict=True)
-    ]
-    return truefit.Task(model, rows, batch_size=32, shuffle=False, optimizer=lambda p: torch.optim.AdamW(p, lr=1e-4))
-
-
-def child(name: str, side: str, size: str, text: str, folder: str) -> dict:
+def child(name: str, side: str, size: str, turns: str, text: str, folder: str) -> dict:
     import loops
+    import races
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import truefit
 
-    job, task, result = JOBS[name], build(name, text), {}
-    trained, times = [parameter for parameter in task.model.parameters() if parameter.requires_grad], []
+    job, result, steps = JOBS[name], {}, int(turns) * JOBS[name].turn
+    task = races.build(name, steps * job.batch_size, text)
+    trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
+    times, started = [], time.perf_counter()
 
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        nonlocal started
         if optimizer.param_groups[0]["params"][0] is not trained[0] or hasattr(optimizer, "optimizer"):
             return  # the planner's stand-in, or a peer's wrapper
         if not times:
-            found, path = torch.cat([parameter.grad.flatten() for parameter in trained]), Path(folder, "gradient.pt")
+            found, path = [parameter.grad for parameter in trained], Path(folder, "gradient.pt")
             if not path.exists():
                 torch.save(found, path)
-            right = torch.load(path)
-            result["error"] = float((found - right).norm() / right.norm())
-        times.append(time.perf_counter())
+            right = torch.load(path, mmap=True)
+            wrong = torch.stack([(a - b).norm() for a, b in zip(found, right, strict=True)])
+            result["error"] = float(wrong.norm() / torch.nn.utils.get_total_norm(right))
+        times.append(time.perf_counter() - started)
+        if len(times) % job.turn == 0:
+            end_phase()
+        started = time.perf_counter()
 
     register_optimizer_step_post_hook(note)
+    precision = "bf16" if side.endswith("bf16") else None
     if side.startswith("truefit"):
         start, plan = time.perf_counter(), truefit.Plan()
-        if side != "truefit Plan()":
-            precision = "bf16" if side.endswith("bf16") else None
-            plan = truefit.find_plan(task, job.budget, steps=PLANNED_STEPS, precision=precision)
+        if side != "truefit, Plan()":
+            plan = truefit.find_plan(task, job.budget, steps=max(steps, PLANNED_STEPS), precision=precision)
             result |= {"planning": time.perf_counter() - start, "plan": truefit.core.plan.describe(plan)}
-        truefit.Trainer(max_steps=job.steps, progress=False).fit(task, plan)
+        result["losses"] = truefit.Trainer(max_steps=steps, progress=False).fit(task, plan).losses
+    elif side.startswith("plain"):
+        result["losses"] = loops.plain(task, steps, int(size), bf16=bool(precision))
     else:
-        getattr(loops, side)(task, job.steps, int(size))
-    seconds = [later - earlier for earlier, later in zip([times[0], *times], times, strict=False)]
-    return result | {"seconds": statistics.median(seconds[job.timed])}
+        getattr(loops, side.lower().replace(" ", "_"))(task, steps, int(size))
+    # truefit checks itself at updates 1, 2, 4, 8, ..., which a long run does not notice.
+    timed = [turn for turn in range(2, int(turns) + 1) if job.turn > 1 or turn & (turn - 1)]
+    return result | {"seconds": [statistics.median(times[(n - 1) * job.turn : n * job.turn]) for n in timed]}
 
 
 def limit(name: str, text: str) -> dict:
     """The seconds that a plain update's matrix products would take at the best rate that this machine reaches."""
     import loops
+    import races
     import torch
 
     from truefit.memory.ledger import Ledger
 
-    task, square = build(name, text), torch.randn(2048, 2048)
+    task, square = races.build(name, 1, text), torch.randn(2048, 2048)
     with Ledger() as ledger:
         loops.loss_of(task, task.model.train(), torch.utils.data.default_collate([task.train_data[0]])).backward()
     times = []
-    for _ in range(5):
+    for _ in range(10):
         start = time.perf_counter()
         square @ square
         times.append(time.perf_counter() - start)
-    return {"seconds": ledger.trace().flops.sum() * task.batch_size / (2 * 2048**3 / min(times))}
+    rate = 2 * 2048**3 / min(times)
+    return {"seconds": ledger.trace().flops.sum() * task.batch_size / rate, "rate": rate}
 
 
-def compare(name: str, text: str, rounds: int) -> None:
-    job, results = JOBS[name], {}
+def race(name: str, text: str, rounds: int, bf16: bool) -> Results:
+    job, results = JOBS[name], Results()
     with tempfile.TemporaryDirectory() as folder:
 
-        def run(side: str, size: int) -> dict:
-            return run_fresh(__file__, "--child", name, side, size, text, folder)
+        def run(sides: dict[str, tuple[str, int]], turns: int) -> dict[str, dict]:
+            jobs = {label: ("--child", name, *side, turns, text, folder) for label, side in sides.items()}
+            return run_in_turns(__file__, jobs)
 
+        own = ["plain", "truefit", *["truefit, Plan()"] * (job.budget is None)]
+        sides = {side: (side, job.batch_size) for side in own + ["plain in bf16", "truefit in bf16"] * bf16}
+        if job.sizes:
+            tried = run({size: ("plain", size) for size in job.sizes}, 3)
+            Path(folder, "gradient.pt").unlink()
+            size = min((size for size in tried if tried[size]["peak"] <= job.budget), key=lambda s: tried[s]["seconds"])
+            # Single rows are the yardstick of a target.
+            sides |= {f"plain, pieces of {n}": ("plain", n) for n in job.sizes if n in (1, size)}
+            sides |= {f"{peer}, pieces of {size}": (peer, size) for peer in job.peers}
+        else:
+            sides |= {peer: (peer, job.batch_size) for peer in job.peers}
         for _ in range(rounds):
-            found = {"plain": run("plain", job.batch_size)}
-            tried = {size: run("plain", size) for size in job.sizes if size < job.batch_size}
-            found |= {f"plain, pieces of {size}": result for size, result in tried.items()}
-            fitting = [size for size in tried if tried[size]["peak"] <= job.budget]
-            size = min(fitting, key=lambda size: tried[size]["seconds"], default=job.batch_size)
-            found |= {f"{peer}, pieces of {size}" if tried else peer: run(peer, size) for peer in job.peers}
-            own = ["truefit Plan()", "truefit"] if name == "convnet" else ["truefit", "truefit bf16"][: 1 + bool(tried)]
-            found |= {side: run(side, 0) for side in own}
+            found = run(sides, job.turns)
+            plain = found["plain"]
             for side, result in found.items():
-                results.setdefault(side, []).append(result | {"ratio": result["seconds"] / found["plain"]["seconds"]})
-    plain = statistics.median(result["seconds"] for result in results["plain"])
-    floor = run_fresh(__file__, "--limit", name, text)["seconds"] / plain
+                result["ratios"] = [a / b for a, b in zip(result["seconds"], plain["seconds"], strict=True)]
+                if "losses" in result:
+                    result["loss"] = max(abs(a - b) for a, b in zip(result["losses"], plain["losses"], strict=True))
+                results.setdefault(side, []).append({key: result[key] for key in result.keys() - {"losses"}})
+    return results
+
+
+def bar(side: str, rounds: list[dict]) -> chart.Bar:
+    lower, median, upper = statistics.quantiles([r for each in rounds for r in each["ratios"]], method="inclusive")
+    return chart.Bar(side, median, lower, upper)
+
+
+def show(name: str, results: Results, floor: dict) -> None:
+    plain = statistics.median(seconds for result in results["plain"] for seconds in result["seconds"])
     print(
-        f"\n{name}: a plain update takes {plain:.3g} s, and its matrix products alone would take {floor:.2f} of that.\n"
+        f"\n{name}: a plain update takes {plain:.3g} s. At {floor['rate'] / 1e9:.0f} GFLOP/s its matrix products alone "
+        f"would take {floor['seconds'] / plain:.2f} of that.\n\n"
+        "| Side | Time against plain | Peak, MB | Error of the gradient | Of a loss | Planning, s | Plans |\n"
+        + "|---" * 7
+        + "|"
     )
-    print("| Side | Time against plain | Peak, MB | Error of the gradient | Planning, s | Plan |\n" + "|---" * 6 + "|")
-    for side, own in results.items():
-        ratios, last = [result["ratio"] for result in own], own[-1]
-        spread = f" ({min(ratios):.2f}–{max(ratios):.2f})" * (len(ratios) > 1)
-        planning = f"{last['planning']:.1f}" if "planning" in last else ""
-        peak = max(result["peak"] for result in own) / 1e6
-        print(
-            f"| {side} | {statistics.median(ratios):.2f}{spread} | {peak:,.0f} | {last['error']:.0e} | {planning} | "
-            f"{last.get('plan', '')} |",
-            flush=True,
-        )
+    for side, rounds in results.items():
+        _, ratio, least, most = bar(side, rounds)
+        worst = {key: max(r[key] for r in rounds) for key in ("peak", "error", "loss", "planning") if key in rounds[0]}
+        cells = [
+            side,
+            f"{ratio:.2f}" + f" ({least:.2f}–{most:.2f})" * (least < most),
+            f"{worst['peak'] / 1e6:,.0f}",
+            *(f"{worst[key]:.0e}" if key in worst else "" for key in ("error", "loss")),
+            f"{worst['planning']:.1f}" if "planning" in worst else "",
+            "; ".join(dict.fromkeys(result.get("plan", "") for result in rounds)),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def keep(name: str, results: Results, folder: Path) -> None:
+    """The chart has every job that has been kept in the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
+    groups = {}
+    for each, job in JOBS.items():
+        if job.peers and (path := folder / f"{each}.json").exists():
+            bars = [bar(*pair) for pair in json.loads(path.read_text()).items() if "bf16" not in pair[0]]
+            groups[job.title] = sorted(bars, key=lambda bar: bar.ratio)
+    if groups:
+        (folder / "peers.svg").write_text(chart.draw(groups), encoding="utf-8")
 
 
 if __name__ == "__main__":
@@ -182,11 +185,18 @@ if __name__ == "__main__":
         print(json.dumps((child if sys.argv[1] == "--child" else limit)(*sys.argv[2:])))
     else:
         parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("names", nargs="*", default=list(JOBS))
+        parser.add_argument("names", nargs="*", default=list(JOBS), help=", ".join(JOBS))
         parser.add_argument("--text", default="")
-        parser.add_argument("--rounds", type=int, default=3)
+        parser.add_argument("--rounds", type=int, default=1)
+        parser.add_argument("--bf16", action="store_true", help="adds rows in bf16, which many CPUs are slow at")
+        parser.add_argument("--out", type=Path, help="a folder for the results as JSON, and their chart")
         options = parser.parse_args()
+        if unknown := set(options.names) - set(JOBS):
+            parser.error(f"There is no {min(unknown)}. The names are {', '.join(JOBS)}.")
         if "lora" in options.names and not Path(options.text).is_file():
             parser.error("lora needs --text FILE.")
         for job_name in options.names:
-            compare(job_name, options.text, options.rounds)
+            outcome = race(job_name, options.text, options.rounds, options.bf16)
+            show(job_name, outcome, run_fresh(__file__, "--limit", job_name, options.text))
+            if options.out:
+                keep(job_name, outcome, options.out)

@@ -12,33 +12,33 @@ from torch.utils.data import TensorDataset, default_collate
 import truefit
 
 
-def _classifier(model: nn.Module, shape: tuple[int, ...], batch_size: int) -> truefit.Task:
+def classifier(model: nn.Module, shape: tuple[int, ...], batch_size: int) -> truefit.Task:
     data = TensorDataset(torch.randn(2 * batch_size, *shape), torch.randint(10, (2 * batch_size,)))
-    return truefit.Task(model, data, loss=F.cross_entropy, batch_size=batch_size, shuffle=False, optimizer=_adamw)
+    return truefit.Task(model, data, loss=F.cross_entropy, batch_size=batch_size, shuffle=False, optimizer=adamw)
 
 
-def _text(model: nn.Module, batch_size: int, length: int) -> truefit.Task:
+def text(model: nn.Module, batch_size: int, length: int) -> truefit.Task:
     rows = []
     for _ in range(2 * batch_size):
         mask = torch.arange(length) < torch.randint(length // 4, length + 1, ())
         tokens = torch.randint(1, model.config.vocab_size, (length,)) * mask
         rows.append({"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)})
-    return truefit.Task(model, rows, batch_size=batch_size, shuffle=False, optimizer=_adamw)
+    return truefit.Task(model, rows, batch_size=batch_size, shuffle=False, optimizer=adamw)
 
 
-def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, lr=1e-4)
 
 
 def mlp() -> truefit.Task:
     blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(12)]
-    return _classifier(nn.Sequential(nn.Linear(32, 256), *blocks, nn.Linear(256, 10)), (32,), 16384)
+    return classifier(nn.Sequential(nn.Linear(32, 256), *blocks, nn.Linear(256, 10)), (32,), 16384)
 
 
 def convnet() -> truefit.Task:
     blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU()) for _ in range(8)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
-    return _classifier(nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), *blocks, *head), (3, 64, 64), 128)
+    return classifier(nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), *blocks, *head), (3, 64, 64), 128)
 
 
 def resnet() -> truefit.Task:
@@ -47,7 +47,7 @@ def resnet() -> truefit.Task:
     config = transformers.ResNetConfig(
         embedding_size=32, hidden_sizes=[64, 128, 256, 512], depths=[4, 4, 4, 4], num_labels=10
     )
-    return _classifier(transformers.ResNetForImageClassification(config), (3, 128, 128), 96)
+    return classifier(transformers.ResNetForImageClassification(config), (3, 128, 128), 96)
 
 
 def vit(layers: int = 6, image_size: int = 112) -> truefit.Task:
@@ -57,21 +57,21 @@ def vit(layers: int = 6, image_size: int = 112) -> truefit.Task:
     model = transformers.ViTForImageClassification(
         transformers.ViTConfig(**sizes, image_size=image_size, num_labels=10)
     )
-    return _classifier(model, (3, image_size, image_size), 64 if image_size == 224 else 128)
+    return classifier(model, (3, image_size, image_size), 64 if image_size == 224 else 128)
 
 
 def gpt2() -> truefit.Task:
     import transformers
 
     config = transformers.GPT2Config(vocab_size=8000, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
-    return _text(transformers.GPT2LMHeadModel(config), 24, 128)
+    return text(transformers.GPT2LMHeadModel(config), 24, 128)
 
 
 def bert() -> truefit.Task:
     import transformers
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 6, "num_attention_heads": 4, "intermediate_size": 512}
-    return _text(transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=4000, **sizes)), 32, 128)
+    return text(transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=4000, **sizes)), 32, 128)
 
 
 def t5() -> truefit.Task:
@@ -79,7 +79,7 @@ def t5() -> truefit.Task:
 
     sizes = {"d_model": 128, "d_kv": 32, "d_ff": 512, "num_layers": 3, "num_heads": 4}
     config = transformers.T5Config(vocab_size=4000, decoder_start_token_id=0, **sizes)
-    return _text(transformers.T5ForConditionalGeneration(config), 24, 96)
+    return text(transformers.T5ForConditionalGeneration(config), 24, 96)
 
 
 def graph() -> truefit.Task:
@@ -103,7 +103,7 @@ def graph() -> truefit.Task:
         Data(torch.randn(300, 64), torch.randint(300, (2, 3000)), y=torch.randint(10, (300,))) for _ in range(2 * 48)
     ]
     loader = DataLoader(graphs, 48)
-    return truefit.Task(Network(), loader, step=lambda model, b: F.cross_entropy(model(b), b.y), optimizer=_adamw)
+    return truefit.Task(Network(), loader, step=lambda model, b: F.cross_entropy(model(b), b.y), optimizer=adamw)
 
 
 def late_long_batch() -> truefit.Task:
@@ -123,7 +123,7 @@ def late_long_batch() -> truefit.Task:
         collate=pad,
         batch_size=32,
         shuffle=False,
-        optimizer=_adamw,
+        optimizer=adamw,
     )
 
 
@@ -133,7 +133,7 @@ def batch_norm() -> truefit.Task:
 
     blocks = [nn.Sequential(*layer(), *layer()) for _ in range(10)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
-    return _classifier(nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *blocks, *head), (3, 32, 32), 200)
+    return classifier(nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *blocks, *head), (3, 32, 32), 200)
 
 
 WORKLOADS: dict[str, Callable[[], truefit.Task]] = {
