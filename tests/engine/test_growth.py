@@ -1,10 +1,12 @@
 """Work that must grow no faster than the job. It is counted, never timed."""
 
+import dataclasses
 import gc
 import weakref
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -166,3 +168,16 @@ def test_a_run_keeps_no_object_for_an_update_a_validation_or_a_save(plan, tmp_pa
     fit(task, plan, max_steps=140, memory="64GB", run_dir=tmp_path, checkpoint_every=4, callbacks=[Census()])
     gained = (counts[1] - counts[0]) & (counts[2] - counts[1])  # Python's own caches fill once
     assert {kind: count for kind, count in gained.items() if count >= 10} == {}
+
+
+def test_a_probe_that_takes_the_short_way_for_views_writes_the_same_trace(monkeypatch):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def trace():
+        with (book := ledger.Ledger()).following(layer, layer.parameters()):
+            layer(torch.ones(3, 5, 8))[1:, 0].sum().backward()
+        return dataclasses.asdict(book.trace())
+
+    short = trace()
+    monkeypatch.setattr(ledger, "PURE_VIEWS", ())
+    np.testing.assert_equal(short, trace())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from truefit.core import randomness, tree
 from truefit.core.errors import ConfigError
 from truefit.core.task import Task
-from truefit.core.torch_private import MODULE_INTERNALS, TorchDispatchMode, own_buffers, written_arguments
+from truefit.core.torch_private import MODULE_INTERNALS, PURE_VIEWS, TorchDispatchMode, own_buffers, written_arguments
 from truefit.core.weight_files import locate, map_in
 
 _BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
@@ -247,6 +247,8 @@ class _CopyOnWrite(TorchDispatchMode):
         self._set_free([*model.buffers(), *(parameter.grad for parameter in model.parameters())])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in PURE_VIEWS and is_dense(args[0]):
+            return op(*args, **(kwargs or {}))
         # BatchNorm's kernels do not declare that they write to its statistics.
         statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
         for written in (*written_arguments(op, args, kwargs or {}), *statistics):

@@ -14,6 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["TorchDispatchMode"]
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# About half the operators of a pass. Their result is always their argument's memory, so who watches memory skips them.
+PURE_VIEWS = frozenset(
+    getattr(torch.ops.aten, name).default for name in ("detach", "view", "t", "expand", "permute", "unsqueeze")
+) | {torch.ops.aten.transpose.int, torch.ops.aten.slice.Tensor, torch.ops.aten.select.int}
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -19,7 +19,7 @@ def traffic_of(inputs: list[Tensor], outputs: list[Tensor]) -> int:
 
 def scratch_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
-    if outputs[0].device.type != "cpu":
+    if not name.startswith("convolution") or outputs[0].device.type != "cpu":
         return 0
     if name in ("convolution", "convolution_backward") and not torch.backends.mkldnn.enabled:
         result, weight = (outputs[0], inputs[1]) if name == "convolution" else (inputs[0], inputs[2])

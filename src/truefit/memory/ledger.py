@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from truefit.core import tree
 from truefit.core.torch_private import (
+    PURE_VIEWS,
     TorchDispatchMode,
     argument_names,
     function_modes_off,
@@ -80,6 +81,10 @@ class Ledger(TorchDispatchMode):
         if near and self._live + self._foreseen(op, args, kwargs or {}) > self._limit:
             raise OverLimit
         result = op(*args, **(kwargs or {}))
+        if op in PURE_VIEWS and type(result) is Tensor and result.layout == torch.strided:
+            self._flops.append(0.0)
+            self._traffic.append(0)
+            return result
         if not (outputs := tree.tensors(result)):
             return result
         name, inputs = operator_name(op), tree.tensors((args, kwargs) if kwargs else args)
