@@ -19,7 +19,7 @@ from truefit.memory import heap
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
 
-_WORTH_LOADING_AHEAD = 1.07
+_WORTH_LOADING_AHEAD = 1.15  # few rounds are timed, and busy cores make them uneven
 _LEAST_LOAD_SECONDS = 0.001  # receiving a batch takes a good part of that
 _LEAST_LOADING_SECONDS = 0.5  # in the whole run
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_A_TIMING = 3, 30, 0.2
@@ -91,7 +91,8 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
             start += _seconds(update_and_take, 1)  # with the page faults that follow a fork
             ahead = _seconds(update_and_take, rounds)
         alone = _seconds(update, rounds)
-    load = min(load, statistics.median(loads))
+    # So few rounds can live on what the fork had ready. A whole epoch goes no faster than the fork loads.
+    load, ahead = min(load, *loads), max(ahead, statistics.mean(loads[1:]))
     # Each epoch's fork starts after one batch, and loads the next twice. Some more are loaded here as a check.
     extra = bench.steps / epoch * (start + 2 * load - min(ahead, start)) + math.log2(bench.steps) * load
     return (alone + load) / (ahead + extra / bench.steps)
