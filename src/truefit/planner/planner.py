@@ -32,7 +32,7 @@ _SECOND_FORWARD = 4 / 3
 _MOST_HOLES = 4  # times those that are expected
 _PLANNING_SHARE = 0.1
 _WORTH_TIMING_SECONDS = 0.1  # for an update
-_MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 5, 2, 1.35
+_MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 4, 3, 1.35
 
 
 class Planner:
@@ -249,7 +249,7 @@ class Planner:
             seconds = speed.measure(self._engine, option.plan, batch, passes)
             seconds *= _SECOND_FORWARD if share < 1 and self._forecast.two_passes else 1
             # One piece does not fill the heap, so what the next ones lose by its cap is estimated.
-            seconds += option.seconds - self._seconds(option.plan, None)
+            seconds *= option.seconds / (self._seconds(option.plan, None) or option.seconds)
             times[option.plan] = min(seconds, times.get(option.plan, math.inf))
         if times.get(best.plan, math.inf) == math.inf:
             return best
@@ -307,6 +307,10 @@ class Planner:
 
 
 def _fastest(options: list[Option]) -> Option | None:
-    """The first of those that are about as fast as any."""
+    """The first of those that are about as fast as any. Of pieces, those that leave the heap room come first."""
     least = min((option.seconds for option in options), default=0)
-    return next((option for option in options if option.seconds <= _WORTH_A_CHANGE * least), None)
+    close = [option for option in options if option.seconds <= _WORTH_A_CHANGE * least]
+    if close and close[0].plan.micro_batch is not None:
+        # Holes are hard to foresee, and a heap at its cap is watched and trimmed all the time.
+        close.sort(key=lambda option: option.footprint is not None and option.footprint.returned > 0)
+    return next(iter(close), None)
