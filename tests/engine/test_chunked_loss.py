@@ -1,5 +1,7 @@
 """With `chunked_loss` the logits do not exist unless they are read, and the update is a plain loop's either way."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,7 +224,39 @@ def input_changed(model, batch):
     return token_loss(logits, batch[1])
 
 
+def weight_swapped(model, batch):
+    before = (weight := model[-1].weight).data.clone()
+    weight.data.copy_(before.sign())
+    logits = model(batch[0])
+    weight.data.copy_(before)
+    return token_loss(logits, batch[1])
+
+
+def weight_rebound(model, batch):
+    before = (weight := model[-1].weight).data
+    weight.data = before.sign()
+    logits = model(batch[0])
+    weight.data = before
+    return token_loss(logits, batch[1])
+
+
+def scripted(model, batch):
+    best = torch.jit.CompilationUnit("def best(z):\n    return z.argmax(-1)\n").best
+    return token_loss(logits := model(batch[0]), batch[1]) / (1 + best(logits).sum())
+
+
+def refusal_caught(model, batch):
+    loss = token_loss(logits := model(batch[0]), batch[1])
+    with suppress(Exception):
+        loss = loss + torch.as_tensor(logits, dtype=torch.float32).sum()
+    return loss
+
+
 REFUSED = {
+    "is changed in place": weight_swapped,
+    "weight is changed": weight_rebound,
+    "a script": scripted,
+    "a constructor": refusal_caught,
     "custom autograd.Function": lambda model, batch: token_loss(Doubled.apply(model(batch[0])), batch[1]),
     "gradient of the logits": hooked_afterwards,
     "gradient of the loss's gradient": with_a_gradient_penalty,
@@ -238,6 +272,26 @@ def test_what_needs_the_logits_to_have_existed_is_refused(cause):
     with pytest.raises(PlanError, match=f"cannot be taken in chunks: .*{cause}"):
         fit(task, WHOLE)
     assert traces_of(task.model) == before
+
+
+def test_logits_that_are_read_are_refused_under_a_budget_and_else_warned_of(monkeypatch):
+    monkeypatch.setattr("truefit.engine.head.logits._WORTH_A_WARNING", 1)
+    with pytest.raises(PlanError, match="no room for them"):
+        fit(task_with(READ["capped"]), WHOLE, memory="20GB")
+    with pytest.warns(truefit.TruefitWarning, match="saves no memory"):
+        assert_trains_like_plain_loop(task_with(READ["capped"]), WHOLE)
+
+
+def test_a_validation_batch_that_was_not_foreseen_is_sized_outside_the_chunks():
+    class Grow(truefit.Callback):
+        def on_update(self, run):
+            rows[:] = sequences([3] * len(rows), 2000, CLASSES)
+
+    rows = sequences(TARGETS, vocabulary=CLASSES)
+    task = make_task(tagger(CLASSES), list(rows), rows, loss=token_loss)
+    run = fit(task, WHOLE, memory="20GB", callbacks=[Grow()])
+    tokens, labels = torch.utils.data.default_collate(rows)
+    assert run.metrics["loss"] == pytest.approx(token_loss(task.model(tokens), labels).item())
 
 
 def test_what_it_needs_is_named():

@@ -109,3 +109,14 @@ def test_a_short_last_batch_runs_eagerly():
     task = make_task(nn.Sequential(nn.Linear(4, 3), Witness()).double(), batch_size=4)
     assert_trains_like_plain_loop(task, Plan(compile=True))
     assert task.model[1].compiled == 4
+
+
+def test_a_step_is_compiled_once_for_all_its_updates():
+    class Count(Callback):
+        def on_update(self, run):
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    graphs = []
+    task = make_task(mlp(), points(21), step=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    fit(task, Plan(compile=True), callbacks=[Count()])
+    assert graphs == graphs[:1] * 3

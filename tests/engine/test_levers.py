@@ -178,6 +178,11 @@ def test_convolutions_as_matrix_products(options, recompute):
     assert not any("mkldnn" in name for name in names)
 
 
+def test_convolutions_of_volumes_do_not_run_as_matrix_products():
+    with pytest.raises(PlanError, match="3-D convolutions"):
+        fit(make_task(nn.Sequential(nn.Conv3d(1, 1, 1))), Plan(im2col=True))
+
+
 def test_onednn_is_back_on_after_a_pass_that_fails():
     def step(model, batch):
         raise KeyError(torch.backends.mkldnn.enabled)

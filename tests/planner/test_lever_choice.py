@@ -12,6 +12,8 @@ from tests.engine.test_chunked_loss import Doubled
 from tests.planner.hungry import room_for
 from tests.support import assert_same_state, fit, make_task, plain_loop, points, sequences, tagger, token_loss
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
+from truefit.core import torch_private
+from truefit.engine import products
 from truefit.planner.levers import compiling
 
 LONG = 10_000  # updates, which are still too few to compile for
@@ -37,6 +39,29 @@ def test_matrix_products_are_for_small_convolutions_that_they_leave_the_same():
     assert find_plan(convolution_task(SlowWithOneDnn()), steps=LONG).im2col
     assert not find_plan(convolution_task(SlowWithOneDnn(1.01)), steps=LONG).im2col
     assert not find_plan(convolution_task(SlowWithOneDnn(), channels=64, side=40), steps=LONG).im2col
+
+
+@pytest.mark.skipif(not torch_private.has_onednn_linear(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    ("blas", "onednn", "width", "chosen"), [(0.02, 0, 512, True), (0, 0.02, 512, False), (0.02, 0, 48, False)]
+)
+def test_onednn_is_for_large_products_where_it_is_faster(blas, onednn, width, chosen, monkeypatch):
+    def slowed(function, seconds):
+        def slow(*args, **kwargs):
+            time.sleep(seconds())
+            return function(*args, **kwargs)
+
+        return slow
+
+    def outside():
+        return 0 if products._shapes.get() else blas
+
+    monkeypatch.setattr(torch_private, "onednn_linear", slowed(torch_private.onednn_linear, lambda: onednn))
+    monkeypatch.setattr(torch.Tensor, "__matmul__", slowed(torch.matmul, outside))
+    monkeypatch.setattr(nn.functional, "linear", slowed(nn.functional.linear, outside))
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
+    task = make_task(model, [(torch.randn(64, width), torch.randn(64, width))] * 7, loss=nn.functional.mse_loss)
+    assert find_plan(task, "20GB", steps=LONG).onednn == chosen
 
 
 def wide_task(classes, length, loss=token_loss, rows=4):
@@ -68,7 +93,13 @@ def test_the_smallest_budget_counts_on_chunks():
     assert refusal.value.needed < held + 130e6
 
 
-def test_chunks_end_when_the_step_comes_to_need_the_logits():
+def unbearable(logits):
+    assert type(logits) is torch.Tensor
+    return logits
+
+
+@pytest.mark.parametrize("use", [lambda z: Doubled.apply(z) / 2, lambda z: z + 0 * z.argmax(), unbearable])
+def test_chunks_end_when_the_step_comes_to_need_the_logits(use):
     class Switch(Callback):
         on = False
 
@@ -78,7 +109,7 @@ def test_chunks_end_when_the_step_comes_to_need_the_logits():
                 run.stop()
 
     def loss(logits, labels):
-        return token_loss(Doubled.apply(logits) / 2 if switch.on else logits, labels)
+        return token_loss(use(logits) if switch.on else logits, labels)
 
     switch = Switch()
     model, _ = plain_loop(task := wide_task(4000, 256, loss, rows=8))
@@ -86,6 +117,18 @@ def test_chunks_end_when_the_step_comes_to_need_the_logits():
         run = fit(task, memory="20GB", max_steps=LONG, callbacks=[switch])
     assert (switch.first_plan.chunked_loss, run.plan.chunked_loss) == (True, False)
     assert_same_state(task.model, model, 1e-9)
+
+
+def test_a_wide_layer_before_the_blocks_does_not_keep_them_from_being_recomputed():
+    class Block(nn.Sequential):
+        def forward(self, inputs):
+            return inputs + super().forward(inputs.sin().cos().tanh())
+
+    blocks = [Block(nn.Linear(1000, 2), nn.Linear(2, 1000)) for _ in range(12)]
+    model = nn.Sequential(nn.Linear(4, 1000), *blocks, nn.Linear(1000, 3))
+    task = make_task(model, [(torch.randn(1500, 4), 0)], loss=lambda z, y: nn.functional.cross_entropy(z.mean(1), y))
+    plan = find_plan(task, room_for(220e6))  # the blocks keep 290 MB
+    assert (bool(plan.recompute), plan.chunked_loss) == (True, False)
 
 
 class SlowUnlessCompiled(nn.Module):
@@ -139,6 +182,26 @@ def test_a_run_that_was_compiled_goes_on_where_there_is_no_compiler(compilable, 
     with no_compiler(), pytest.warns(TruefitWarning, match="does not work here"), pytest.raises(TimeoutError):
         fit(compilable, callbacks=[Cancel(4)], **options)
     assert_same_state(compilable.model, model, 1e-9)
+
+
+def test_compiling_ends_when_the_loss_comes_to_take_a_gradient_of_its_own(compilable):
+    class Switch(Callback):
+        on = False
+
+        def on_update(self, run):
+            self.on = True
+
+    def loss(output, labels):
+        value = nn.functional.cross_entropy(output, labels)
+        if switch.on:
+            value = value + 0 * torch.autograd.grad(value, network[0].weight, create_graph=True)[0].sum()
+        return value
+
+    switch, network = Switch(), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), compilable.model).double()
+    model, _ = plain_loop(task := make_task(network, points(14), loss=loss))
+    with pytest.warns(TruefitWarning, match="compile=True no longer works"), pytest.raises(TimeoutError):
+        fit(task, memory="20GB", max_steps=10**9, callbacks=[switch, Cancel(2)])
+    assert_same_state(task.model, model, 1e-9)
 
 
 def test_channels_last_ends_when_the_model_comes_to_call_view():

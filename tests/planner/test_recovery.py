@@ -2,12 +2,14 @@
 
 import random
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from tests.planner.hungry import room_for
 from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, points
 from tests.training.test_trainer import Log
 from truefit import BudgetError, Plan, TruefitWarning, find_plan
@@ -85,13 +87,14 @@ def test_out_of_memory_in_a_probe_bounds_the_plan():
     assert find_plan(task).micro_batch <= 2
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_a_repeated_update_draws_the_same_numbers_on_the_host(draw):
+@pytest.mark.parametrize("quiet_passes", [0, 2])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, np.random.randn])
+def test_a_repeated_update_draws_the_same_numbers_on_the_host(draw, quiet_passes):
     def draws(fail_at):
         drawn = []
 
         def step(model, batch):
-            drawn.append(draw())
+            drawn.append(draw() if len(drawn) >= quiet_passes else 0)
             if len(drawn) == fail_at:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return model(batch[0]).square().mean()
@@ -102,3 +105,16 @@ def test_a_repeated_update_draws_the_same_numbers_on_the_host(draw):
     plain = draws(None)
     with pytest.warns(TruefitWarning, match="Out of memory at step 3"):
         assert draws(3) == [*plain[:3], *plain[2:]]
+
+
+@pytest.mark.parametrize("room", [5e6, 1e9])
+def test_planning_leaves_no_weight_bound_to_other_values(room):
+    def step(model, batch):
+        model.weight.data = model.weight.data.sign()
+        return model(batch[0]).repeat(1, 10**6).square().mean()
+
+    task = make_task(torch.nn.Linear(4, 3).double(), step=step)
+    before = task.model.weight.detach().clone()
+    with suppress(BudgetError):
+        find_plan(task, room_for(room))
+    assert torch.equal(task.model.weight, before)

@@ -15,6 +15,7 @@ _SWITCHES = {
     "chunked_loss": "loss in chunks",
     "channels_last": "channels last",
     "im2col": "convolutions as matrix products",
+    "onednn": "products through oneDNN",
     "fused": "fused optimizer",
     "prefetch": "loading ahead",
 }
@@ -46,6 +47,7 @@ class Plan:
         channels_last: whether 2-D convolutions, and what follows them, work with the channels last in memory.
         fused: whether torch's SGD, Adam or AdamW steps in one kernel.
         im2col: on a CPU, whether convolutions run as plain matrix products, which is faster for very small ones.
+        onednn: on a CPU, whether large float32 matrix products with the weights run through oneDNN, and not BLAS.
         chunked_loss: whether the output layer and its cross-entropy run in chunks, on labelled positions alone.
         prefetch: whether the next training batches are loaded, and sent to a GPU, while an update is computed.
     """
@@ -67,6 +69,7 @@ class Plan:
     channels_last: bool = False
     fused: bool = False
     im2col: bool = False
+    onednn: bool = False
     chunked_loss: bool = False
     prefetch: bool = False
 

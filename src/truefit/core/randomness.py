@@ -1,5 +1,6 @@
 """Python's, NumPy's and torch's global generators, handled as one."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
+_TWISTER_BYTES = 4 * (624 + 1)  # its words and its position
 
 
 class RandomState(NamedTuple):
-    """The state of the host's three generators, and of the device's own. Python's and NumPy's may be left out."""
+    """The state of the host's three generators, and of the device's own."""
 
     python: Any
     numpy: Any
@@ -23,11 +25,11 @@ class RandomState(NamedTuple):
     accelerator: Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device = CPU, *, torch_only: bool = False) -> Self:
+    def capture(cls, device: torch.device = CPU, *, numpy: Any = None) -> Self:
+        """`numpy` is NumPy's state, if that is known."""
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        if torch_only:
-            return cls(None, None, torch.default_generator.get_state(), device, accelerator)
-        return cls(random.getstate(), np.random.get_state(), torch.default_generator.get_state(), device, accelerator)
+        numpy = numpy or np.random.get_state()
+        return cls(random.getstate(), numpy, torch.default_generator.get_state(), device, accelerator)
 
     def to_dict(self) -> dict[str, Any]:
         states = {"python": self.python, "numpy": self.numpy, "host": self.host, "accelerator": self.accelerator}
@@ -45,12 +47,27 @@ class RandomState(NamedTuple):
         return self.python != earlier.python or not same_numpy
 
     def restore(self) -> None:
-        if self.python is not None:
-            random.setstate(self.python)
-            np.random.set_state(self.numpy)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
         if self.accelerator is not None:
             torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+
+
+class Recorder:
+    """Captures one state after another. NumPy's is slow to read, so it is read only if its memory has changed."""
+
+    def __init__(self) -> None:
+        self._memory, self._numpy = b"", None
+
+    def capture(self, device: torch.device) -> RandomState:
+        generator, memory = np.random.get_bit_generator(), b""  # type: ignore[attr-defined]
+        if type(generator) is np.random.MT19937:
+            memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+        state = RandomState.capture(device, numpy=self._numpy if memory == self._memory else None)
+        # A normal number that is kept for later lies elsewhere, and is taken with no change to that memory.
+        self._memory, self._numpy = memory, state.numpy if memory and not state.numpy[3] else None
+        return state
 
 
 @contextmanager

@@ -115,11 +115,15 @@ class Snapshot:
     """What a forward pass may change: buffers and random state, and attributes if asked."""
 
     def __init__(
-        self, modules: list[nn.Module], device: torch.device, *, attributes: bool = False, torch_only: bool = False
+        self,
+        modules: list[nn.Module],
+        device: torch.device,
+        *,
+        attributes: bool = False,
+        recorder: randomness.Recorder | None = None,
     ) -> None:
-        """`torch_only` leaves out Python's and NumPy's generators, whose state takes far longer to read."""
         self.buffers = Buffers(modules)
-        self.random = randomness.RandomState.capture(device, torch_only=torch_only)
+        self.random = (recorder or randomness.RandomState).capture(device)
         self._attributes = Attributes(modules) if attributes else None
 
     def restore(self) -> None:

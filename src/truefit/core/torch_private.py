@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 PURE_VIEWS = frozenset(
     getattr(torch.ops.aten, name).default for name in ("detach", "view", "t", "expand", "permute", "unsqueeze")
 ) | {torch.ops.aten.transpose.int, torch.ops.aten.slice.Tensor, torch.ops.aten.select.int}
+_SPARE_KEY = "CustomRNGKeyId"
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -149,6 +151,39 @@ class PlainCpuKernels:
     def _set(onednn: bool, nnpack: bool) -> None:
         torch._C._set_mkldnn_enabled(onednn)
         torch._C._set_nnpack_enabled(nnpack)
+
+
+class Detour:
+    """Other kernels for some of aten's operators, below autograd and every mode. One that returns None leaves the call.
+
+    They sit on a dispatch key that torch has no use for, and that is on only inside, for the calling thread. A dispatch
+    mode would slow every operator, and under one `linalg.pinv` of complex numbers is wrong.
+    """
+
+    def __init__(self, kernels: dict[str, Callable[..., Tensor | None]]) -> None:
+        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+        self._key: Any = torch._C._parse_dispatch_key(_SPARE_KEY)
+        for name, kernel in kernels.items():
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            self._libraries[1].impl(name, partial(self._run, op, kernel), _SPARE_KEY, with_keyset=True)
+
+    def taken(self) -> AbstractContextManager[Any]:
+        return torch._C._IncludeDispatchKeyGuard(self._key)
+
+    def _run(self, op: Any, kernel: Callable[..., Tensor | None], keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with function_modes_off():
+            result = kernel(*args, **kwargs)
+            return op.redispatch(keys.remove(self._key), *args, **kwargs) if result is None else result
+
+
+def has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 
 def tf32_in_use() -> bool:

@@ -31,6 +31,7 @@ class Compiler:
                 "compile",
             )
         self._entries = {module: torch.compile(_new_entry(), options=dict(_OPTIONS)) for module in modules}
+        self._wrappers: dict[nn.Module, functools.partial[Any]] = {}
 
     def applied(self, wanted: bool = True) -> AbstractContextManager[None]:
         """The backward pass belongs inside too: it is compiled when it first runs."""
@@ -42,8 +43,11 @@ class Compiler:
         with ExitStack() as stack:
             stack.enter_context(torch_private.faithful_compiler())
             for module, entry in self._entries.items():
-                compiled = functools.update_wrapper(functools.partial(entry, module.forward), module.forward, (), ())
-                stack.enter_context(forward_replaced(module, compiled))
+                # A compiled model that calls a part is compiled anew whenever the part's wrapper is another object.
+                if module not in self._wrappers or self._wrappers[module].args[0] != module.forward:
+                    self._wrappers[module] = functools.partial(entry, module.forward)
+                    functools.update_wrapper(self._wrappers[module], module.forward, (), ())
+                stack.enter_context(forward_replaced(module, self._wrappers[module]))
             try:
                 yield
             except torch_private.compiler_errors() as error:

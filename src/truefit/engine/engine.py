@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from truefit.core.batch import Batch
 from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
-from truefit.core.randomness import RandomState
+from truefit.core.randomness import Recorder
 from truefit.core.state import Snapshot, modules_of
 from truefit.core.structure import find_blocks
 from truefit.core.task import Task, build_optimizer, outside_parameters
@@ -49,6 +49,7 @@ class Engine:
         total_steps: Callable[[], int] | None = None,
         optimizer: Optimizer | None = None,
         crew: Crew = ALONE,
+        sized: bool = False,
     ) -> None:
         """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
         self.task, self.device, self.crew = task, device, crew
@@ -62,9 +63,9 @@ class Engine:
                 parameter.data.copy_(crew.gather(parameter.data)[0])
         self.scale = LossScale()
         self.steps, self.checked, self.batch_size = 0, False, 0
-        self._modules = modules_of(task)
+        self._modules, self._recorder = modules_of(task), Recorder()
         self._recomputer = Recomputer(task.model, device)
-        self.use(plan)
+        self.use(plan, sized=sized)
 
     @property
     def scheduler(self) -> Any:
@@ -79,8 +80,8 @@ class Engine:
         """One that makes no update, so the model needs nothing to train."""
         return cls(task, plan, device, optimizer=torch.optim.SGD([{"params": []}]), crew=crew)
 
-    def use(self, plan: Plan) -> None:
-        """Makes the next updates under another plan."""
+    def use(self, plan: Plan, *, sized: bool = False) -> None:
+        """Makes the next updates under another plan. One that is `sized` has no room for what a lever saves."""
         if plan.layers_per_stage is not None:
             stages_of_blocks(list(find_blocks(self.task.model)), plan)
         if plan.processes != self.crew.size:
@@ -94,17 +95,15 @@ class Engine:
                 f"fused=True is for torch's own SGD, Adam and AdamW without foreach, and the optimizer is "
                 f"{type(self.optimizer).__name__}. Leave fused out."
             )
-        self._kernels = kernels.Kernels(self.task, plan, self.device)
+        self._kernels = kernels.Kernels(self.task, plan, self.device, sized=sized)
         self._recomputer.choose(plan.recompute)
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self._is_spread = plan, plan.is_spread
         self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
-        self._evaluator = Evaluator(self.task, plan, self.device, self.crew)
+        self._evaluator = Evaluator(self.task, plan, self.device, self.crew, self._kernels)
         self.splitter = Splitter(self._objective, plan)
         self._trimmer = Trimmer(plan, self.splitter)
         self._first_step = self.steps + 1
-        # Where a pass is repeated only after a failure, the host's generators are saved once it is seen to use them.
-        self._may_draw_on_host = plan.processes > 1 or any((plan.micro_batch, plan.recompute, plan.precision == "fp16"))
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model, the optimizer and the generators."""
@@ -130,7 +129,7 @@ class Engine:
 
     def twin(self, plan: Plan) -> "Engine":
         """An Engine for probes, whose trials leave this one's checks and scale as they are."""
-        return Engine(self.task, plan, self.device, optimizer=self.optimizer)
+        return Engine(self.task, plan, self.device, optimizer=self.optimizer, sized=True)
 
     def update(self, batch: Batch) -> float | None:
         """One update. Returns its loss, or None if the batch has no target and nothing was done."""
@@ -146,7 +145,7 @@ class Engine:
         self.splitter.begin(check=check)
         if check:
             batch = self.crew.whole(batch, compare=True)
-        start = Snapshot(self._modules, self.device, torch_only=not (check or self._may_draw_on_host))
+        start = Snapshot(self._modules, self.device, recorder=self._recorder)
         try:
             while True:
                 self.gradients.clear()
@@ -159,8 +158,6 @@ class Engine:
             self.gradients.clear()
             start.restore()
             raise
-        if check and not self._may_draw_on_host:
-            self._may_draw_on_host = RandomState.capture().host_draws_since(start.random)
         if loss is None:
             self.gradients.clear()
             start.buffers.restore()
@@ -218,7 +215,7 @@ class Engine:
 
     def evaluate(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         self.gradients.clear()
-        with self.crew.installed(), self._kernels.for_validation():
+        with self.crew.installed():
             return self._evaluator.run(batches)
 
     def end_epoch(self, metrics: dict[str, Any] | None) -> None:

@@ -13,6 +13,7 @@ from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of
 from truefit.core.task import Task
 from truefit.engine.failures import is_about_shapes
+from truefit.engine.kernels import Kernels
 from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics
 from truefit.engine.objective import Objective, Outcome
@@ -24,11 +25,11 @@ from truefit.parallel.crew import Again, Crew
 
 
 class Evaluator:
-    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew) -> None:
+    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew, kernels: Kernels) -> None:
         self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), crew=crew)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
-        self._plan = plan
+        self._plan, self._kernels = plan, kernels
         self.splitter = Splitter(self._objective, plan)
         self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, crew)
 
@@ -48,8 +49,10 @@ class Evaluator:
                     if self._logged is not None:
                         return self._logged.run(batches)
                     for number, batch in enumerate(batches()):
-                        self._add(batch if number else self._objective.crew.whole(batch, compare=True), totals)
-                    return totals.results()
+                        with self._kernels.for_validation():  # not while a batch is fetched, which may plan anew
+                            self._add(batch if number else self._objective.crew.whole(batch, compare=True), totals)
+                    with self._kernels.for_validation():
+                        return totals.results()
                 except Exception as error:
                     if not totals.splitting and not isinstance(error, Again):
                         raise

@@ -17,6 +17,7 @@ from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.kernels import chunks_validation
 from truefit.engine.probes import Prober, Traces
+from truefit.engine.products import Products, working_bytes
 from truefit.engine.split.splitter import rows_to_check
 from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
@@ -64,6 +65,7 @@ class Forecast:
         self._optimizer = optimizer_memory(engine.optimizer)
         self._weights = _resident_weights(modules_of(engine.task))
         self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
+        self._products = Products(engine.task.model) if self._device.type == "cpu" else None
         self._runtime: int | None = None
         self._also_held = 0
         self._row_sizes: set[tuple[float, ...]] = set()
@@ -146,7 +148,7 @@ class Forecast:
         ]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
         footprint = Footprint(
-            runtime=self._runtime_share(),
+            runtime=self._runtime_share() + self._kernels_to_come(plan),
             weights=self._weights,
             gradients=round(peak.gradients),
             optimizer=round(max(self._optimizer.state, state_bytes(self._engine.optimizer)) * trained_share),
@@ -185,6 +187,8 @@ class Forecast:
             if (trace := self.trace(demand, plan, count)) is None:
                 return None
             live, gradients = trace.live(), trace.gradients * trained_share
+            if plan.onednn and self._products and not demand.validation:
+                live = live + working_bytes(trace)
             if split:
                 gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
             if split and self.two_passes and (whole := self.trace(demand, plan, rows)) is not None:
@@ -223,6 +227,11 @@ class Forecast:
             known = self._weights + state_bytes(self._engine.optimizer) + batches
             self._runtime = max(gauge.used(self._device) - known, 0)
         return self._runtime
+
+    def _kernels_to_come(self, plan: Plan) -> int:
+        if not plan.onednn or self._products is None:
+            return 0
+        return self._products.bytes_to_come(rows_are_alike=self.rows_are_alike and not plan.trim)
 
     def _room(self) -> float:
         heap.release(self._device)

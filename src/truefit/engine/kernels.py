@@ -1,4 +1,4 @@
-"""Other kernels for the same arithmetic: of convolutions, of the output layer, and of the optimizer's step."""
+"""Other kernels for the same arithmetic: convolutions, matrix products, the output layer and the optimizer."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.task import Task
 from truefit.core.torch_private import PlainCpuKernels
 from truefit.engine.head.layer import find_head, put_off
+from truefit.engine.products import Products
 
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 
@@ -21,26 +22,35 @@ _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 class Kernels:
     """Those that a Plan asks for in a pass. Outside `applied`, neither the model nor torch has a trace of them."""
 
-    def __init__(self, task: Task, plan: Plan, device: torch.device) -> None:
+    def __init__(self, task: Task, plan: Plan, device: torch.device, *, sized: bool) -> None:
         self._convolutions = convolutions(task.model) if plan.channels_last else []
         self._im2col = plan.im2col and device.type == "cpu"
+        if self._im2col and has_volumes(task.model):
+            raise PlanError(
+                "im2col=True does not suit 3-D convolutions: it lays their results out otherwise in memory, which "
+                "would move the masks of a dropout. Leave im2col out."
+            )
+        self._products = Products(task.model) if plan.onednn and device.type == "cpu" else None
         self._head = _head_to_put_off(task.model, plan) if plan.chunked_loss else None
-        self._in_validation = chunks_validation(task)
+        self._in_validation, self._sized = chunks_validation(task), sized
 
     def applied(self) -> AbstractContextManager[None]:
         """For a training pass, forwards and backwards."""
-        if self._convolutions or self._head:
+        if self._convolutions or self._head or self._products:
             return self._all_applied()
         return PlainCpuKernels() if self._im2col else nullcontext()
 
     def for_validation(self) -> AbstractContextManager[None]:
-        return put_off(self._head, training=False) if self._head and self._in_validation else nullcontext()
+        if self._head and self._in_validation:
+            return put_off(self._head, training=False, has_room=not self._sized)
+        return nullcontext()
 
     @contextmanager
     def _all_applied(self) -> Iterator[None]:
         with (
             PlainCpuKernels() if self._im2col else nullcontext(),
-            put_off(self._head, training=True) if self._head else nullcontext(),
+            self._products.applied() if self._products else nullcontext(),
+            put_off(self._head, training=True, has_room=not self._sized) if self._head else nullcontext(),
             _channels_last(self._convolutions),
         ):
             yield
@@ -48,6 +58,10 @@ class Kernels:
 
 def convolutions(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+def has_volumes(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv3d | nn.ConvTranspose3d) for module in model.modules())
 
 
 def chunks_validation(task: Task) -> bool:

@@ -146,6 +146,7 @@ def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
     modules = modules_of(engine.task)
     start = Snapshot(modules, engine.device, attributes=True)
     modes = [module.training for module in modules]
+    bound = [(parameter, parameter.data) for parameter in engine.task.model.parameters()]
     try:
         if validation:
             for module in modules:
@@ -153,6 +154,8 @@ def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        for parameter, data in bound:  # `weight.data = ...` is no operator, so no guard sees it
+            parameter.data = data
         engine.gradients.clear()
         start.restore()
         for module, mode in zip(modules, modes, strict=True):

@@ -23,6 +23,7 @@ from truefit.planner.choice import Choice, Option
 from truefit.planner.levers import with_levers
 from truefit.planner.levers.bench import Bench
 from truefit.planner.levers.chunking import gain_from_chunks, has_a_wide_head
+from truefit.planner.levers.products import may_gain_from_onednn
 from truefit.planner.shortfall import budget_error
 
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
@@ -50,7 +51,7 @@ class Planner:
         self._blocks = len(find_blocks(engine.task.model))
         self._heaps = (None, "pooled", "lean") if heap.is_adjustable(engine.device) else (None,)
         self._method_known, self._steps = False, 0
-        self.may_chunk, self._chunked = True, False
+        self.may_chunk, self._chunked, self._onednn = True, False, False
         self._options: dict[Plan, Option] = {}
 
     def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
@@ -59,6 +60,7 @@ class Planner:
         self._steps = steps or self._steps  # a plan made in mid-run is for the same run
         bench = None if batch is None else Bench(self._engine, self._forecast, batch, self._steps)
         self._chunked &= self.may_chunk
+        self._onednn = False
         best = self._search(batch)
         if bench is not None and self.may_chunk and not self._chunked and has_a_wide_head(bench):
             best = self._with_chunks(bench, best)
@@ -74,9 +76,11 @@ class Planner:
             leanest = self._leanest()
             if bench is not None and self.may_chunk and has_a_wide_head(bench):
                 chunked = [replace(plan, chunked_loss=not plan.chunked_loss) for plan in leanest]
-                with suppress(CannotChunk):
+                with suppress(Exception):  # the model runs without chunks, so they are the cause
                     leanest += [plan for plan in chunked if self._forecast.footprint_beyond_budget(plan)]
             raise budget_error(self._engine.task.model, self._forecast, leanest, self.refusal)
+        if bench is not None and may_gain_from_onednn(bench, best):
+            best = self._with_onednn(bench, best)
         if bench is not None:
             best = self._timed(best, bench.batch, started + _PLANNING_SHARE * steps * best.seconds)
             best = with_levers(bench, best, list(self._options.values()))
@@ -108,11 +112,11 @@ class Planner:
         gain = 0 if best is None or needed else gain_from_chunks(bench, best)
         if not needed and gain * _WORTH_A_CHANGE < 1:
             return best
-        self._chunked = True
+        self._chunked, blocks = True, self._blocks
         try:
             found = self._search(bench.batch)
-        except CannotChunk:
-            found, self.may_chunk = None, False
+        except Exception:  # if the chunks are not the cause, the search without them fails too
+            found, self.may_chunk, self._blocks = None, False, blocks
         if found is not None:
             if best is None or (needed and found.plan.check_rows != 1):
                 return found
@@ -121,6 +125,20 @@ class Planner:
                 return found
         self._chunked = False
         return self._search(bench.batch)
+
+    def _with_onednn(self, bench: Bench, best: Option) -> Option:
+        """Its kernels take memory, so the plan that is best with them may have smaller pieces."""
+        self._onednn = True
+        found = self._search(bench.batch)
+        if found is not None and found.plan.check_rows == best.plan.check_rows:
+            gain = bench.gain(replace(found, plan=replace(found.plan, onednn=False)), found.plan)
+            if gain * best.seconds > _WORTH_A_CHANGE * found.seconds:
+                self._options = {
+                    plan: replace(option, seconds=option.seconds / gain) for plan, option in self._options.items()
+                }
+                return self._options[found.plan]
+        self._onednn = False
+        return self._search(bench.batch) or best
 
     def _search(self, batch: Batch | None) -> Option | None:
         while True:
@@ -150,7 +168,7 @@ class Planner:
         """The ways to cut a batch, from none to the smallest pieces. Pieces of graphs have limits of their own."""
         demand, cuts = self._forecast.largest(), []
         for size in self._sizes():
-            cut = replace(self._base, micro_batch=size, chunked_loss=self._chunked)
+            cut = replace(self._base, micro_batch=size, chunked_loss=self._chunked, onednn=self._onednn)
             if demand.graphs is None or size is None or size >= demand.rows:
                 cuts.append(cut)
             else:
@@ -179,6 +197,8 @@ class Planner:
         hopeful = [o for o in plain if not o.fits and (best is None or o.seconds * 1.2 < best.seconds)]
         try:
             ends = [(option, self._option(replace(option.plan, recompute=True))) for option in hopeful if self._blocks]
+        except CannotChunk:
+            raise
         except PlanError:  # the model cannot be recomputed
             self._blocks = 0
             return best
@@ -291,13 +311,15 @@ class Planner:
         return plan.micro_batch is not None and plan.micro_batch < self._training_rows()
 
     def _reason(self, best: Option) -> str:
-        plain = self._options.get(self._base) or self._option(self._base)
+        searched, plain = self._base in self._options, self._option(self._base)
         if best.plan == plain.plan:
             return "Whole batches fit, and no other plan is clearly faster."
         need = "more than the budget"
         if plain.footprint is not None:
             size = plain.footprint.total + plain.footprint.returned
             if plain.fits and size <= self._forecast.budget:
+                if not searched:  # its time is not on the scale of those that were measured
+                    return "A plain loop would fit too, but take longer."
                 if plain.seconds < _WORTH_A_CHANGE * best.seconds:
                     return "A plain loop would fit too, and take a little longer."
                 return f"A plain loop would fit too, but take about {plain.seconds / best.seconds:.2f} times as long."

@@ -139,13 +139,19 @@ class Steward:
         ours = self._own_plan or self._before_split is not None
         if isinstance(error, CannotTrim | CannotChunk | LeverFailed):
             return self._own_plan
-        return is_out_of_memory(error) or (isinstance(error, Unsplittable) and ours and self._refusal is None)
+        if isinstance(error, Unsplittable):
+            return ours and self._refusal is None
+        return is_out_of_memory(error) or self._may_be_from_a_lever(error)
 
     def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
         """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
         plan = self._engine.plan
         size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
         heap.release(self._engine.device, collect=True)
+        if self._may_be_from_a_lever(error):  # if it is not, the error comes again
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"the pass fails ({first_line})"
+            error = LeverFailed(cause, "compile") if plan.compile else CannotChunk(cause)
         if isinstance(error, LeverFailed):
             self._tighten(_without(plan, error.lever), f"The planner's {error.lever}=True no longer works")
             return
@@ -183,6 +189,12 @@ class Steward:
                 "samples, train less of the model, or give it more memory."
             ) from error
         self._tighten(replace(plan, recompute=True), "Out of memory")
+
+    def _may_be_from_a_lever(self, error: Exception) -> bool:
+        """Two levers change what the user's code meets, and torch has no one way to say that it cannot bear that."""
+        plan = self._engine.plan
+        from_torch = type(error) in (RuntimeError, AssertionError) or type(error).__module__.startswith("torch.")
+        return self._own_plan and (plan.compile or plan.chunked_loss) and from_torch and not is_out_of_memory(error)
 
     def _find(self, steps: int) -> Choice:
         started = time.monotonic()
@@ -263,7 +275,7 @@ class Steward:
         warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
 
     def _adopt(self, plan: Plan) -> None:
-        self._engine.use(plan)
+        self._engine.use(plan, sized=self._own_plan or self.has_stated_budget)
         for source, _ in self._sources:
             if not source.validation:
                 source.follow(plan, self._engine.device, lambda: heap.release(CPU))

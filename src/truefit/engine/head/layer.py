@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from truefit.core import torch_private
+from truefit.core.errors import CannotChunk
 from truefit.core.structure import find_blocks, forward_replaced
-from truefit.engine.head.logits import Projection
+from truefit.engine.head.logits import Projection, Terms
 
 
 def find_head(model: nn.Module) -> nn.Linear | None:
@@ -29,8 +30,12 @@ def find_head(model: nn.Module) -> nn.Linear | None:
 
 
 @contextmanager
-def put_off(head: nn.Linear, *, training: bool) -> Iterator[None]:
-    """Logits that outlive the pass are computed at its end, while the weights are still those that they are of."""
+def put_off(head: nn.Linear, *, training: bool, has_room: bool) -> Iterator[None]:
+    """Logits that outlive the pass are computed at its end, while the weights are still those that they are of.
+
+    Unless the pass `has_room` for them, logits that would have to be computed are refused.
+    """
+    terms = Terms(has_room)
     calls: weakref.WeakSet[Projection] = weakref.WeakSet()
 
     def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,7 +46,7 @@ def put_off(head: nn.Linear, *, training: bool) -> Iterator[None]:
         # Unscaled gradients of the logits would vanish in float16.
         if hidden.dtype != weight.dtype or hidden.dtype == torch.float16 or hidden.shape[-1] != weight.shape[-1]:
             return F.linear(hidden, weight, bias)
-        calls.add(projection := Projection(hidden, weight, None if bias is None else _autocast(bias)))
+        calls.add(projection := Projection(hidden, weight, None if bias is None else _autocast(bias), terms))
         return projection.logits()
 
     @functools.wraps(head.forward)
@@ -53,8 +58,14 @@ def put_off(head: nn.Linear, *, training: bool) -> Iterator[None]:
         usual = usual and torch.is_grad_enabled() >= training
         return (linear if usual else F.linear)(input, weight, head.bias)
 
-    with forward_replaced(head, forward):
-        yield
+    try:
+        with forward_replaced(head, forward):
+            yield
+    except Exception as error:
+        if terms.refusal is None or isinstance(error, CannotChunk):
+            raise
+    if terms.refusal is not None:  # a script has wrapped it, or the step has caught it
+        raise CannotChunk(terms.refusal)
     for projection in list(calls):
         projection.make()
 

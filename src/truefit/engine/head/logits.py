@@ -4,14 +4,16 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from truefit.core import torch_private, tree
-from truefit.core.errors import CannotChunk
+from truefit.core.errors import CannotChunk, warn
+from truefit.core.state import identical
 from truefit.engine.head import chunks
 from truefit.engine.split.rows import plain_name
 
@@ -43,6 +45,19 @@ _RESHAPES = frozenset(("view", "reshape", "flatten"))
 _SWAPS = frozenset(("transpose", "permute", "movedim", "swapaxes"))
 _READ_THE_GRADIENT = frozenset(("register_hook", "retain_grad", "grad", "backward"))
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+_WORTH_A_WARNING = 2**24  # bytes
+
+
+@dataclass
+class Terms:
+    """What the calls of one pass share."""
+
+    has_room: bool
+    refusal: str | None = None
+
+    def refuse(self, cause: str) -> NoReturn:
+        self.refusal = cause
+        raise CannotChunk(cause)
 
 
 class Projection:
@@ -52,10 +67,10 @@ class Projection:
         bypassed: whether a loss has been computed without the logits.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, terms: Terms) -> None:
+        self.hidden, self.weight, self.bias, self.terms = hidden, weight, bias, terms
         self.with_gradient, self.bypassed, self.made = torch.is_grad_enabled(), False, False
-        self._versions = self._versions_now()
+        self._versions, self._sample = self._versions_now(), self._sample_now()
         self._views: list[weakref.ref[Logits]] = []
 
     def logits(self) -> "Logits":
@@ -71,13 +86,17 @@ class Projection:
         return logits
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        if self._versions_now() != self._versions:
-            raise CannotChunk("the output layer's input or weight is changed in place before its result is used")
+        if self._versions_now() != self._versions or not identical(self._sample_now(), self._sample):
+            self.terms.refuse("the output layer's input or weight is changed in place before its result is used")
         return self.hidden, self.weight, self.bias
 
     def make(self) -> None:
         """Computes the logits and every view of them at once, as they would have been, so that they share memory."""
         if not self.made:
+            if not self.terms.has_room:
+                self.terms.refuse("the logits are read or kept, and the plan has no room for them")
+            if self.hidden.nbytes // self.hidden.shape[-1] * len(self.weight) >= _WORTH_A_WARNING:
+                warn("The logits are read or kept, so they are computed whole, and chunked_loss=True saves no memory.")
             with torch.set_grad_enabled(self.with_gradient), torch.autocast(self.hidden.device.type, enabled=False):
                 for view in self._views:
                     if (logits := view()) is not None:
@@ -86,6 +105,16 @@ class Projection:
 
     def _versions_now(self) -> list[int]:
         return [torch_private.version(t) for t in (self.hidden, self.weight, self.bias) if t is not None]
+
+    def _sample_now(self) -> Tensor:
+        """A write through `.data` has no version. One to a whole row or column shows in the first of the other."""
+        with (
+            torch_private.function_modes_off(),
+            torch.no_grad(),
+            torch.autocast(self.hidden.device.type, enabled=False),
+        ):
+            operands = [t.detach() for t in (self.hidden, self.weight, self.bias) if t is not None]
+            return torch.cat([part.flatten() for t in operands for part in (t[..., :1], t[(slice(1),) * (t.ndim - 1)])])
 
 
 class Logits(Tensor):
@@ -114,15 +143,20 @@ class Logits(Tensor):
                     return result
             for logits in own:
                 if logits.projection.bypassed and name in _READ_THE_GRADIENT:
-                    raise CannotChunk("the gradient of the logits is asked for")
+                    logits.projection.terms.refuse("the gradient of the logits is asked for")
                 logits.projection.make()
         args, kwargs = tree.map_tensors(lambda t: t.made if isinstance(t, Logits) else t, (args, kwargs))
         result = function(*args, **kwargs)
         return next((logits for logits in own if result is logits.made), result)  # as after a change in place
 
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        logits = next(tensor for tensor in tree.tensors((args, kwargs)) if isinstance(tensor, Logits))
+        logits.projection.terms.refuse("the logits go into a script, a transform, a recomputed block or a constructor")
+
 
 class _Unmade(torch.autograd.Function):
-    """Code that reaches the logits behind torch's back finds NaN, and cannot go backwards from them."""
+    """Code that reaches the logits behind torch's back cannot go backwards from them."""
 
     @staticmethod
     def forward(ctx: Any, shape: tuple[int, ...], dtype: torch.dtype, hidden: Tensor, *_: Tensor | None) -> Tensor:
@@ -147,7 +181,7 @@ def _put_off(function: Any, name: str, logits: Logits, args: tuple[Any, ...], kw
             return None
         dtype = cast.dtype
     elif name in _RESHAPES and last and not any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values())):
-        result = function(logits.detach(), *args, **kwargs)  # all its strides are 0, so this copies nothing
+        result = function(torch.empty(()).expand(logits.shape), *args, **kwargs)  # with strides of 0, nothing is copied
         if result.shape[-1:] != logits.shape[-1:]:
             return None
         positions, axis = positions.reshape(*result.shape[:-1], 1), result.ndim - 1

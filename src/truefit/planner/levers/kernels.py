@@ -23,7 +23,8 @@ def other_convolutions(bench: Bench, best: Option) -> Option | None:
     model, plans = bench.engine.task.model, []
     if kernels.convolutions(model):
         plans.append(replace(best.plan, channels_last=True))
-    if any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules()) and _are_small(bench, best):
+    flat = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules()) and not kernels.has_volumes(model)
+    if flat and _are_small(bench, best):
         plans.append(replace(best.plan, im2col=True))
     if not plans or not bench.can_afford_timing(best):
         return None

@@ -28,9 +28,11 @@ def trimmed(bench: Bench, best: Option, options: Sequence[Option]) -> Option | N
             (count, share), fixed = cuts[size], _fixed_seconds(bench, plan)
             seconds = count * fixed + share * (option.seconds - fixed * bench.forecast.largest().rows / size)
             found.append(replace(option, plan=replace(plan, trim=True), seconds=seconds, measured=False))
-    fastest = min(found, key=lambda option: option.seconds, default=None)
+    found.sort(key=lambda option: option.seconds)
+    fastest = next((option for option in found if bench.forecast.fits(option.plan)), None)
     if fastest is None or fastest.seconds * _WORTH_TRIMMING > best.seconds:
         return None
+    fastest = replace(fastest, footprint=bench.forecast.footprint(fastest.plan))
     return fastest if bench.succeeds(lambda: bench.engine.twin(fastest.plan).can_trim(batch)) else None
 
 
