@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,16 +96,18 @@ def limit(name: str, text: str) -> dict:
     import races
     import torch
 
+    from truefit.engine.products import Products
     from truefit.memory.ledger import Ledger
 
     task, square = races.build(name, 1, text), torch.randn(2048, 2048)
     with Ledger() as ledger:
         loops.loss_of(task, task.model.train(), torch.utils.data.default_collate([task.train_data[0]])).backward()
     times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        square @ square
-        times.append(time.perf_counter() - start)
+    for way in (nullcontext, Products(torch.nn.Linear(2048, 2048)).applied) * 10:  # BLAS and oneDNN
+        with way():
+            start = time.perf_counter()
+            square @ square
+            times.append(time.perf_counter() - start)
     rate = 2 * 2048**3 / min(times)
     return {"seconds": ledger.trace().flops.sum() * task.batch_size / rate, "rate": rate}
 
