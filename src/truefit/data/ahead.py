@@ -55,10 +55,10 @@ class LoadingAhead:
         if (state := self._reader.fingerprint()) is None:
             self.given_up = True
             return self._reader[job]
-        rows, started = state.of_rows(job.indices), time.perf_counter()
+        started = time.perf_counter()
         batch = self._reader[job]
         seconds = time.perf_counter() - started
-        if not (state.has_moved() or state.of_rows(job.indices) != rows):  # it may just have set itself up
+        if not state.has_moved():  # it may just have set itself up
             self.before_fork()
             with suppress(OSError):  # the system has no room for a process
                 self._fork = ForkedLoader(self._reader, later, state, batch, seconds), state
@@ -69,7 +69,7 @@ class LoadingAhead:
     def _from(self, loader: ForkedLoader, state: Fingerprint, job: Job) -> Batch | None:
         moved = state.has_moved()
         delivery = None if moved else loader.take(pin=self.pin)
-        if delivery is None or delivery.rows != state.of_rows(job.indices):
+        if delivery is None or not same_data(delivery.indices, job.indices):
             self.given_up = delivery is None and not moved
             self._false_starts = 0 if self._taken - self._taken_at_fork >= _WORTH_A_FORK else self._false_starts + 1
             return None

@@ -1,8 +1,7 @@
-"""The contents of arrays and samples as short values, which a process and its fork work out alike."""
+"""The contents of arrays as short values, and whether two batches are equal."""
 
 import ctypes
 import enum
-import marshal
 import re
 from pathlib import PurePath
 from typing import Any
@@ -16,24 +15,15 @@ from truefit.core import pyg, tree
 from truefit.core.state import identical
 
 FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, re.Pattern, torch.dtype)
-_DEPTH = 4
 
 
-def digest(value: Any, depth: int = _DEPTH) -> Any:
-    """What cannot be looked into stands for itself, by its address."""
+def digest(value: Any) -> Any:
+    """Of a tensor, an array or a buffer."""
     if isinstance(value, Tensor):
-        return (tuple(value.shape), str(value.dtype), _of_tensor(value)) if is_dense(value) else id(value)
+        return (value.shape, value.dtype, _of_tensor(value)) if is_dense(value) else None
     if isinstance(value, np.ndarray):
-        return value.shape, value.dtype.str, xxh3_64_intdigest(value.tobytes())
-    if isinstance(value, FIXED):
-        return repr(value)
-    try:
-        return xxh3_64_intdigest(marshal.dumps(value, 2))  # later versions depend on reference counts
-    except ValueError:
-        pairs = tree.children(value) or getattr(value, "__dict__", {}).items()
-    if not depth or not pairs:
-        return id(value)
-    return [(digest(key, 0), digest(child, depth - 1)) for key, child in pairs]
+        return value.shape, value.dtype, xxh3_64_intdigest(np.ndarray.tobytes(value))
+    return xxh3_64_intdigest(bytes(value))
 
 
 def is_dense(tensor: Tensor) -> bool:

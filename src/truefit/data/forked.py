@@ -36,10 +36,10 @@ _PATIENCE, _LEAST_PATIENCE_SECONDS = 20, 10  # a fork may have inherited a lock 
 
 
 class Delivery(NamedTuple):
-    """`rows` is the Fingerprint's of the batch's samples, and `seconds` is how long loading took."""
+    """`indices` are those that the fork's sampler drew, and `seconds` is how long loading took."""
 
     batch: Batch
-    rows: Any
+    indices: list[Any]
     seconds: float
 
 
@@ -88,15 +88,14 @@ def _serve(reader: Reader, jobs: Iterator[Job], state: Fingerprint, pipe: Connec
     try:
         _settle_in(pipe)
         for number, job in enumerate(jobs):
-            rows = state.of_rows(job.indices)
             earlier = None if number else reader[job]
             started = time.perf_counter()
             batch = reader[job]
-            delivery = Delivery(batch, rows, time.perf_counter() - started)
+            delivery = Delivery(batch, job.indices, time.perf_counter() - started)
             if earlier is not None and not same_data(earlier.data, batch.data):
                 return
             del earlier, batch
-            if state.has_moved() or state.of_rows(job.indices) != rows:
+            if state.has_moved():
                 return
             if number:
                 pipe.recv_bytes()

@@ -32,6 +32,7 @@ from truefit.core.uploads import pinned
 from truefit.data import graph_data, samplers
 from truefit.data.ahead import LoadingAhead
 from truefit.data.forked import can_fork
+from truefit.data.pages import copied_bytes
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 from truefit.data.slicing import Slicer
 
@@ -119,6 +120,12 @@ class Source:
         """Whether `prefetch` means a fork for this data."""
         plain = self.indexed and not self.validation and not self.workers and self.reader.slicer is None
         return plain and can_fork() and not self._ahead.given_up
+
+    @cached_property
+    def copied_by_fork(self) -> int:
+        """The bytes of Python objects that loading ahead may come to hold twice."""
+        state = self.reader.fingerprint() if self.can_load_ahead else None
+        return copied_bytes(state.reached) if state else 0
 
     @property
     def stateful(self) -> bool:

@@ -1,13 +1,15 @@
 """A change to the data is in the very next batch, or else the data is not loaded ahead."""
 
+import enum
 import functools
+import importlib.util
 import itertools
 import mmap
 import os
 import random
 import sys
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import numpy as np
 import pytest
@@ -111,24 +113,64 @@ def in_a_tensors_data():
     return Made(lambda index: values[index]), lambda: values.data.add_(1)
 
 
-def in_all_of_a_large_array():
+def in_a_row_that_another_sample_reads():
     values = np.zeros((600, 1000))
-    return Subset(Made(lambda index: values[0, :3].copy(), 600), range(48)), lambda: np.add(values, 1, out=values)
-
-
-def in_one_row_of_a_large_array():
-    values = np.zeros((600, 1000))
-    return Subset(Made(lambda index: values[index, 1], 600), range(100, 148)), lambda: values.put(125_001, 7)
-
-
-def in_one_sample_of_a_long_list():
-    samples = [{"label": index, "x": torch.zeros(2)} for index in range(30_000)]
-    return Subset(samples, range(100, 148)), lambda: samples[125].update(label=7)
+    return Subset(Made(lambda index: values[index + 1, 1], 600), range(100, 148)), lambda: values.put(125_001, 7)
 
 
 def in_a_subsets_indices():
     inner = Subset(Made(float, 40_000), list(range(30_000)))
     return Subset(inner, range(48)), inner.indices.reverse
+
+
+def in_one_row_with_slots():
+    @dataclass(slots=True)
+    class Row:
+        label: int
+
+    rows = [Row(0) for _ in range(300)]
+    return Subset(Made(lambda index: rows[index].label, 300), range(48)), lambda: setattr(rows[25], "label", 7)
+
+
+def behind_one_rows_function():
+    shift = [0]
+    rows = [(lambda index: index + shift[0]) if row == 25 else int for row in range(300)]
+    return Subset(Made(lambda index: rows[index](index), 300), range(48)), lambda: shift.insert(0, 5)
+
+
+def in_a_constructor():
+    class Sample:
+        def __init__(self, index):
+            self.value = index + shift[0]
+
+    shift = [0]
+    return Made(lambda index: Sample(index).value), lambda: shift.insert(0, 5)
+
+
+def in_a_class_that_a_library_made():
+    settings = make_dataclass("Settings", [], namespace={"shift": 0})
+    return Made(lambda index: index + settings.shift), lambda: setattr(settings, "shift", 5)
+
+
+def under_a_computed_name():
+    settings, name = types.ModuleType("settings"), "shift"
+    return Made(lambda index: index + getattr(settings, name, 0)), lambda: setattr(settings, name, 5)
+
+
+def in_a_cached_value():
+    settings = functools.cache(lambda: {"shift": 0})
+    held = settings()
+    return Made(lambda index: index + settings()["shift"]), lambda: held.update(shift=5)
+
+
+def in_an_enum():
+    level = enum.Enum("Level", {"ONE": [0]}).ONE
+    return Made(lambda index: index + level.value[0]), lambda: level.value.insert(0, 5)
+
+
+def in_a_mask():
+    values = np.ma.array(np.ones(48), mask=np.zeros(48, bool))
+    return Made(lambda index: values.filled(0)[index]), lambda: values.mask.put(25, True)
 
 
 @pytest.mark.parametrize(
@@ -146,10 +188,16 @@ def in_a_subsets_indices():
         in_a_slot_far_down,
         in_the_environment,
         in_a_tensors_data,
-        in_all_of_a_large_array,
-        in_one_row_of_a_large_array,
-        in_one_sample_of_a_long_list,
+        in_a_row_that_another_sample_reads,
         in_a_subsets_indices,
+        in_one_row_with_slots,
+        behind_one_rows_function,
+        in_a_constructor,
+        in_a_class_that_a_library_made,
+        under_a_computed_name,
+        in_a_cached_value,
+        in_an_enum,
+        in_a_mask,
     ],
 )
 def test_a_change_is_in_the_very_next_batch_and_loading_ahead_goes_on(build, taken, monkeypatch):
@@ -159,14 +207,46 @@ def test_a_change_is_in_the_very_next_batch_and_loading_ahead_goes_on(build, tak
     assert len(taken) >= 10
 
 
-def in_a_large_array_of_another_length():
-    tokens = np.zeros(200_000)
-    return Made(lambda index: tokens[index]), lambda: tokens.put(25, 7)
+@pytest.mark.parametrize("name", ["datasets", "albumentations", "wave", "logging_tools"])
+def test_a_package_of_the_users_is_followed_whatever_its_name(name, tmp_path, monkeypatch, taken):
+    def build():
+        spec.loader.exec_module(module)
+        return Made(module.Shifted()), lambda: setattr(module, "SHIFT", 5)
+
+    file = tmp_path / f"{name}.py"
+    file.write_text("SHIFT = 0\nclass Shifted:\n    def __call__(self, index): return index + SHIFT")
+    spec = importlib.util.spec_from_file_location(name, file)
+    monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
+    assert_same(read(*build()), read_plainly(*build()))
+    assert len(taken) >= 10
 
 
-def in_a_very_long_list_of_another_length():
-    tokens = [0] * 30_000
+def test_a_large_file_that_is_mapped_for_reading_is_loaded_ahead(tmp_path, taken):
+    np.save(tmp_path / "tokens.npy", np.arange(1_100_000))
+    tokens = np.load(tmp_path / "tokens.npy", mmap_mode="r")
+    assert torch.cat(read(Made(lambda index: tokens[index]))).tolist() == list(range(48))
+    assert len(taken) == 11
+
+
+def in_a_large_array():
+    tokens = np.zeros(1_100_000)
+    view = np.broadcast_to(tokens, tokens.shape)  # read-only
+    return Made(lambda index: view[index]), lambda: tokens.put(25, 7)
+
+
+def in_a_very_long_list():
+    tokens = [0] * 110_000
     return Made(lambda index: tokens[index]), lambda: tokens.__setitem__(25, 7)
+
+
+def in_one_of_many_rows():
+    samples = [{"label": index} for index in range(3_000)]
+    return Subset(samples, range(48)), lambda: samples[25].update(label=7)
+
+
+def behind_eval():
+    globals()["SHIFT"] = 0
+    return Made(lambda index: index + eval("SHIFT")), lambda: globals().update(SHIFT=5)
 
 
 def inside_an_extension():
@@ -175,7 +255,7 @@ def inside_an_extension():
 
 
 @pytest.mark.parametrize(
-    "build", [in_a_large_array_of_another_length, in_a_very_long_list_of_another_length, inside_an_extension]
+    "build", [in_a_large_array, in_a_very_long_list, in_one_of_many_rows, behind_eval, inside_an_extension]
 )
 def test_data_whose_state_cannot_be_followed_is_loaded_in_process(build, taken):
     assert_same(read(*build()), read_plainly(*build()))

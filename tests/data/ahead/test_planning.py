@@ -1,12 +1,15 @@
 """The planner loads ahead where that is measured to gain, fits, and can be followed."""
 
+import mmap
 import time
+import types
 
 import numpy as np
 import pytest
 
 from tests.data.ahead.toys import Made
 from tests.support import make_task, points
+from truefit.data import pages
 from truefit.engine import forecast
 from truefit.planner.levers import loading
 from truefit.planner.search import explain_plan
@@ -32,8 +35,8 @@ def timings(monkeypatch):
     return found
 
 
-def plan_for(make):
-    return explain_plan(make_task(data=Made(make, 10**6), batch_size=2), "100GB", device="cpu")
+def plan_for(make, memory="100GB"):
+    return explain_plan(make_task(data=Made(make, 10**6), batch_size=2), memory, device="cpu")
 
 
 def test_it_is_chosen_where_it_gains_and_its_memory_is_counted(timings):
@@ -49,7 +52,26 @@ def test_it_stays_off_if_the_fork_does_not_fit(timings, monkeypatch):
     assert not plan_for(waiting).plan.prefetch
 
 
+def test_it_stays_off_if_the_pages_of_the_datas_objects_do_not_fit_twice(timings, monkeypatch):
+    monkeypatch.setattr(pages, "gc", types.SimpleNamespace(get_objects=list))
+    files = tuple(b"x" * mmap.PAGESIZE + bytes([index % 256]) for index in range(60_000_000 // mmap.PAGESIZE))
+    light = plan_for(waiting)
+    memory = light.footprint.bound + 30_000_000
+
+    def reading(index):
+        return files[index % 4] and waiting(index)
+
+    heavy = plan_for(reading)
+    assert heavy.footprint.data - light.footprint.data == pytest.approx(len(files) * mmap.PAGESIZE, rel=0.05)
+    assert (plan_for(waiting, memory).plan.prefetch, plan_for(reading, memory).plan.prefetch) == (True, False)
+
+
+def test_the_pages_that_a_collection_writes_to_are_counted():
+    lists = [[] for _ in range(50_000)]
+    assert pages.copied_bytes(()) >= len({id(each) // mmap.PAGESIZE for each in lists}) * mmap.PAGESIZE
+
+
 def test_it_stays_off_for_data_that_counts_or_cannot_be_followed(timings):
-    seen, tokens = [], np.zeros(200_000)
+    seen, tokens = [], np.zeros(1_100_000)
     assert not plan_for(lambda index: seen.append(index) or waiting(index)).plan.prefetch
     assert not plan_for(lambda index: waiting(index + int(tokens[0]))).plan.prefetch

@@ -16,6 +16,7 @@ from truefit.data.forked import ForkedLoader
 from truefit.data.source import Source
 from truefit.engine.probes import trial
 from truefit.memory import heap
+from truefit.memory.footprint import Footprint
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
 
@@ -39,7 +40,7 @@ def loaded_ahead(bench: Bench, best: Option) -> Option | None:
     if not noticeable or load * bench.steps < _LEAST_LOADING_SECONDS or affordable < _FEWEST_ROUNDS:
         return None
     plan = replace(best.plan, prefetch=True)
-    if not bench.forecast.fits(plan):
+    if (footprint := _footprint(bench, plan, source)) is None or footprint.bound > bench.forecast.budget:
         return None
     rounds = min(max(round(_SECONDS_FOR_A_TIMING / (load + best.seconds)), _FEWEST_ROUNDS), _MOST_ROUNDS, affordable)
     try:
@@ -47,7 +48,14 @@ def loaded_ahead(bench: Bench, best: Option) -> Option | None:
     except Exception:  # the code has run without the lever, so the lever is the cause
         return None
     # An option's seconds leave loading out, so they stay as they are.
-    return replace(best, plan=plan, footprint=bench.forecast.footprint(plan)) if gain > _WORTH_LOADING_AHEAD else None
+    return replace(best, plan=plan, footprint=footprint) if gain > _WORTH_LOADING_AHEAD else None
+
+
+def _footprint(bench: Bench, plan: Plan, source: Source) -> Footprint | None:
+    """With the pages of Python objects, which the forecast takes as shared with the fork."""
+    if (found := bench.forecast.footprint(plan)) is None or bench.engine.device.type != "cpu":
+        return found
+    return replace(found, data=found.data + source.copied_by_fork, bound=found.bound + source.copied_by_fork)
 
 
 def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) -> float:
@@ -70,7 +78,6 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
         delivery = loader.take(pin=engine.device.type == "cuda")
         if delivery is None or state.has_moved():
             raise EOFError
-        state.of_rows(indices)
         loads.append(delivery.seconds)
 
     with trial(engine), heap.set_to(engine.device, plan.heap):
@@ -86,7 +93,7 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
             start += time.perf_counter() - started
             if (first := loader.take()) is None or not same_data(first.batch.data, bench.batch.data):
                 return 0
-            loads, indices = [first.seconds], list(range(min(bench.batch.samples or 1, len(source.dataset))))
+            loads = [first.seconds]
             del first
             start += _seconds(update_and_take, 1)  # with the page faults that follow a fork
             ahead = _seconds(update_and_take, rounds)
