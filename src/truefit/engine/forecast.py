@@ -269,9 +269,9 @@ def workers_share(engine: Engine, sources: Sequence[Source], batch: int, plan: P
     """What the loader processes take of a CPU's budget, with batches of so many bytes."""
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
     trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
-    forks = sum(source.can_load_ahead for source in sources) if plan.prefetch and plan.processes == 1 else 0
+    forks = [source for source in sources if plan.prefetch and plan.processes == 1 and source.can_load_ahead]
     # One that loads ahead holds a batch's samples, the batch, and the one before. A check takes two more.
-    return forks * (LOADER_WORKER + 5 * batch + 3 * trained) + sum(
+    return sum(LOADER_WORKER + 5 * batch + 3 * trained + source.copied_by_fork for source in forks) + sum(
         source.workers * (LOADER_WORKER + 2 * batch)
         + source.prefetched * batch
         + trained * (3 if source.validation else 1)

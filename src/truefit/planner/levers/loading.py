@@ -16,7 +16,6 @@ from truefit.data.forked import ForkedLoader
 from truefit.data.source import Source
 from truefit.engine.probes import trial
 from truefit.memory import heap
-from truefit.memory.footprint import Footprint
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
 
@@ -40,7 +39,7 @@ def loaded_ahead(bench: Bench, best: Option) -> Option | None:
     if not noticeable or load * bench.steps < _LEAST_LOADING_SECONDS or affordable < _FEWEST_ROUNDS:
         return None
     plan = replace(best.plan, prefetch=True)
-    if (footprint := _footprint(bench, plan, source)) is None or footprint.bound > bench.forecast.budget:
+    if not bench.forecast.fits(plan):
         return None
     rounds = min(max(round(_SECONDS_FOR_A_TIMING / (load + best.seconds)), _FEWEST_ROUNDS), _MOST_ROUNDS, affordable)
     try:
@@ -48,14 +47,7 @@ def loaded_ahead(bench: Bench, best: Option) -> Option | None:
     except Exception:  # the code has run without the lever, so the lever is the cause
         return None
     # An option's seconds leave loading out, so they stay as they are.
-    return replace(best, plan=plan, footprint=footprint) if gain > _WORTH_LOADING_AHEAD else None
-
-
-def _footprint(bench: Bench, plan: Plan, source: Source) -> Footprint | None:
-    """With the pages of Python objects, which the forecast takes as shared with the fork."""
-    if (found := bench.forecast.footprint(plan)) is None or bench.engine.device.type != "cpu":
-        return found
-    return replace(found, data=found.data + source.copied_by_fork, bound=found.bound + source.copied_by_fork)
+    return replace(best, plan=plan, footprint=bench.forecast.footprint(plan)) if gain > _WORTH_LOADING_AHEAD else None
 
 
 def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) -> float:
