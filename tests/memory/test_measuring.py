@@ -1,8 +1,13 @@
+import mmap
+import threading
+import time
+
+import psutil
 import pytest
 import torch
 from torch import nn
 
-from truefit.memory import gauge, heap
+from truefit.memory import gauge, heap, sampling
 from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.optimizer import optimizer_memory
 from truefit.memory.shelf import Shelf
@@ -67,6 +72,30 @@ def test_a_heap_keeps_or_returns_freed_memory(kind, kept):
         before = gauge.used(CPU)
         torch.ones(100_000_000, dtype=torch.uint8)
         assert (gauge.used(CPU) - before > 50e6) == kept
+
+
+@pytest.mark.skipif(not heap.is_adjustable(CPU), reason="needs glibc")
+def test_a_capped_heap_hands_back_what_is_free_and_leaves_no_thread_or_file():
+    heap.release(CPU, collect=True)
+    process = psutil.Process()
+    before, threads, files = process.memory_info().rss, threading.active_count(), process.num_fds()
+    with heap.set_to(CPU, "pooled"), heap.capped(CPU, before + 100_000_000), gauge.PeakMeter(CPU):
+        bytearray(b"x") * 150_000_000
+        for _ in range(1000):
+            if process.memory_info().rss < before + 100_000_000:
+                break
+            time.sleep(0.01)
+        assert process.memory_info().rss < before + 100_000_000
+    assert threading.active_count() <= threads and process.num_fds() <= files
+
+
+@pytest.mark.parametrize("status", [sampling._STATUS, "missing", __file__], ids=["linux", "none", "other"])
+def test_resident_memory_is_read_anew_each_time(status, monkeypatch):
+    monkeypatch.setattr(sampling, "_STATUS", status)
+    with sampling.resident_memory() as read, mmap.mmap(-1, 50_000_000) as block:
+        before = read()[0]
+        block[:: mmap.PAGESIZE] = bytes(len(range(0, len(block), mmap.PAGESIZE)))
+        assert read()[0] - before == pytest.approx(50e6, rel=0.1)
 
 
 def test_a_shelf_gives_back_values_and_layout():

@@ -1,17 +1,17 @@
 """How much memory is in use, how much there is, and the most that was used."""
 
-import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
 
+from truefit.memory.sampling import repeated, resident_memory
+
 _SAMPLE_SECONDS = 0.01
 _SHOWING_SECONDS = 0.1  # each sample takes the interpreter from training for a moment
-_STATUS, _STATUS_BYTES = Path("/proc/self/status"), 8192
 _WORKER_SAMPLE_SECONDS = 1.0  # reading a process's share of common pages walks its page tables
 # For cgroup v2 and v1: the folder, the limit, the usage, and the entry of memory.stat that the kernel can reclaim.
 _CGROUPS = (
@@ -70,28 +70,25 @@ class PeakMeter:
         self._device = device
         self._process = psutil.Process()
         self._strangers = set(self._process.children())
-        self._mark, self._exact = self._read()[1], False
         self.peak = self._workers = 0
         self._workers_due = 0.0
-        self._finished = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="truefit-memory", daemon=True)
         self.count_workers = False
 
     def __enter__(self) -> Self:
-        self._sample()
-        self._thread.start()
+        with ExitStack() as stack:
+            self._resident = stack.enter_context(resident_memory())
+            self._mark, self._exact = self._read()[1], False
+            self._sample()
+            stack.callback(self._sample)
+            stack.enter_context(repeated("truefit-memory", self._sample))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._finished.set()
-        self._thread.join()
-        self._sample()
+        self._stack.close()
 
-    def _watch(self) -> None:
-        while not self._finished.wait(_SHOWING_SECONDS if self._exact else _SAMPLE_SECONDS):
-            self._sample()
-
-    def _sample(self) -> None:
+    def _sample(self) -> float:
+        """Returns the seconds until the next is due."""
         now, mark = self._read()
         if mark > self._mark:
             now, self._mark, self._exact = max(now, mark), mark, True
@@ -100,17 +97,13 @@ class PeakMeter:
             self._workers = sum(_share(worker, alone=len(workers) == 1) for worker in workers)
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
         self.peak = max(self.peak, now + self._workers)
+        return _SHOWING_SECONDS if self._exact else _SAMPLE_SECONDS
 
     def _read(self) -> tuple[int, int]:
         """What is in use, and the high-water mark, or 0 if the system keeps none."""
         if self._device.type not in ("cpu", "mps"):
             return used(self._device), torch.accelerator.max_memory_reserved(self._device)
-        if self._device.type == "cpu":
-            with suppress(OSError, IndexError), _STATUS.open("rb", buffering=0) as file:
-                status = file.read(_STATUS_BYTES)
-                now, mark = (1024 * int(status.split(name)[1].split(None, 1)[0]) for name in (b"VmRSS:", b"VmHWM:"))
-                return now, mark
-        return used(self._device), 0
+        return self._resident() if self._device.type == "cpu" else (used(self._device), 0)
 
 
 def _share(worker: psutil.Process, *, alone: bool) -> int:

@@ -4,15 +4,14 @@ import ctypes
 import gc
 import os
 import platform
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-import psutil
 import torch
 
 from truefit.core.randomness import CPU
+from truefit.memory.sampling import repeated, resident_memory
 
 # glibc gives a block its own mapping, which goes back to the system when it is freed, from these sizes on.
 LEAN_THRESHOLD = 128 * 1024
@@ -91,29 +90,27 @@ def capped(device: torch.device, budget: int, elsewhere: int = 0) -> Iterator[No
         finally:
             torch.cuda.set_per_process_memory_fraction(before, device)
     elif is_adjustable(device):
-        finished = threading.Event()
         ceiling = budget - elsewhere - reserve(budget)
-        keeper = threading.Thread(target=_keep_below, args=(ceiling, finished), name="truefit-heap", daemon=True)
-        keeper.start()
-        try:
+        with resident_memory() as read, repeated("truefit-heap", _keeper(ceiling, read)):
             yield
-        finally:
-            finished.set()
-            keeper.join()
     else:
         yield
 
 
-def _keep_below(ceiling: int, finished: threading.Event) -> None:
+def _keeper(ceiling: int, read: Callable[[], tuple[int, int]]) -> Callable[[], float]:
     """glibc cannot put an aligned block into a hole of just its size, so holes may come to exceed the tensors."""
-    process, trimmed_to, wait = psutil.Process(), 0, 0.0
-    while not finished.wait(wait):
-        resident = process.memory_info().rss
+    trimmed_to = 0
+
+    def keep_below() -> float:
+        nonlocal trimmed_to
+        resident = read()[0]
         if resident > max(ceiling, trimmed_to):
             release(CPU)
-            resident = trimmed_to = process.memory_info().rss
+            resident = trimmed_to = read()[0]
         trimmed_to = min(trimmed_to, resident)
-        wait = min(max((ceiling - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
+        return min(max((ceiling - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
+
+    return keep_below
 
 
 def _plug_holes(libc: ctypes.CDLL) -> list[int]:
