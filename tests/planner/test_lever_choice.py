@@ -14,6 +14,7 @@ from tests.support import assert_same_state, fit, make_task, plain_loop, points,
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
 from truefit.core import torch_private
 from truefit.engine import products
+from truefit.planner import speed
 from truefit.planner.levers import compiling
 
 LONG = 10_000  # updates, which are still too few to compile for
@@ -39,6 +40,17 @@ def test_matrix_products_are_for_small_convolutions_that_they_leave_the_same():
     assert find_plan(convolution_task(SlowWithOneDnn()), steps=LONG).im2col
     assert not find_plan(convolution_task(SlowWithOneDnn(1.01)), steps=LONG).im2col
     assert not find_plan(convolution_task(SlowWithOneDnn(), channels=64, side=40), steps=LONG).im2col
+
+
+@pytest.mark.parametrize(("later", "chosen"), [(1.0, False), (1.2, True)], ids=["noise", "real"])
+def test_a_small_gain_is_timed_again(later, chosen, monkeypatch):
+    plain_times = iter([1.2, 1.2])
+
+    def measure(engine, plan, batch, passes):
+        return 1.0 if plan.channels_last else next(plain_times, later)
+
+    monkeypatch.setattr(speed, "measure", measure)
+    assert find_plan(convolution_task(nn.Identity()), steps=LONG).channels_last == chosen
 
 
 @pytest.mark.skipif(not torch_private.has_onednn_linear(), reason="this torch has no oneDNN")

@@ -18,7 +18,8 @@ from truefit.planner.choice import Option
 
 _WORTH_MEASURING_SECONDS = 0.5  # for the whole run
 _SECONDS_FOR_A_TIMING = 0.02
-_MOST_PASSES, _ROUNDS = 20, 2
+_MOST_PASSES, _ROUNDS, _MOST_ROUNDS = 20, 2, 5
+_MAY_BE_NOISE = 1.25  # a gain up to which more rounds are timed
 _SHARE_OF_THE_RUN = 0.1
 _CHECK_ROWS = 3
 
@@ -35,16 +36,21 @@ class Bench:
     def is_long(self, option: Option) -> bool:
         return self.steps * option.seconds >= _WORTH_MEASURING_SECONDS
 
-    def can_afford_timing(self, option: Option) -> bool:
+    def can_afford_timing(self, option: Option, rounds: int = _ROUNDS) -> bool:
         share = self.batch.pieces(option.plan)[0].rows / self.batch.rows
-        return 2 * _ROUNDS * (_passes(option) + 1) * share <= _SHARE_OF_THE_RUN * self.steps
+        return 2 * rounds * (_passes(option) + 1) * share <= _SHARE_OF_THE_RUN * self.steps
 
     def gain(self, option: Option, plan: Plan) -> float:
         """How many times as fast the plan is. 0 if it does not fit, fails, or gives other gradients."""
         if not self.succeeds(lambda: self.forecast.fits(plan) and self._agree(option.plan, plan)):
             return 0
-        times = [speed.measure(self.engine, p, self.batch, _passes(option)) for p in (option.plan, plan) * _ROUNDS]
-        return gain if (gain := min(times[::2]) / min(times[1::2])) > 0 else 0  # NaN if neither can be timed
+        times: list[float] = []
+        for done in range(1, _MOST_ROUNDS + 1):
+            times += [speed.measure(self.engine, each, self.batch, _passes(option)) for each in (option.plan, plan)]
+            gain = min(times[::2]) / min(times[1::2])
+            if done >= _ROUNDS and not (1 < gain < _MAY_BE_NOISE and self.can_afford_timing(option, done + 1)):
+                break
+        return gain if gain > 0 else 0  # NaN if neither can be timed
 
     def faster(self, option: Option, plan: Plan, gain: float) -> Option:
         return Option(plan, self.forecast.footprint(plan), True, option.seconds / gain, option.measured)
