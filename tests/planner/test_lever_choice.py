@@ -3,6 +3,7 @@
 import functools
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support import assert_same_state, fit, make_task, plain_loop, points,
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
 from truefit.core import torch_private
 from truefit.engine import products
+from truefit.engine.forecast import Forecast
 from truefit.planner import speed
 from truefit.planner.levers import compiling
 
@@ -51,6 +53,18 @@ def test_a_small_gain_is_timed_again(later, chosen, monkeypatch):
 
     monkeypatch.setattr(speed, "measure", measure)
     assert find_plan(convolution_task(nn.Identity()), steps=LONG).channels_last == chosen
+
+
+@pytest.mark.parametrize("roomy", [16, 32])
+def test_the_time_of_one_piece_does_not_win_for_pieces_that_fill_the_heap(roomy, monkeypatch):
+    def footprint(self, plan, real=Forecast.footprint, **options):
+        rows, found = plan.micro_batch or 64, real(self, plan, **options)
+        return replace(found, returned=int(rows > roomy), bound=self.budget + (rows == 64))
+
+    monkeypatch.setattr(Forecast, "footprint", footprint)
+    monkeypatch.setattr(speed, "estimate", lambda *_: 1.0)
+    monkeypatch.setattr(speed, "measure", lambda engine, plan, *_: 1 / plan.micro_batch)
+    assert find_plan(make_task(data=points(64), batch_size=64), steps=1000).micro_batch == roomy
 
 
 @pytest.mark.skipif(not torch_private.has_onednn_linear(), reason="this torch has no oneDNN")

@@ -258,6 +258,8 @@ class Planner:
             best = self._with_method_known(best, batch)
         rivals = {(best.plan.micro_batch, best.plan.recompute): best}
         for option in sorted(self._options.values(), key=lambda option: option.seconds):
+            if option.plan.micro_batch is not None and _fills_heap(option) and not _fills_heap(best):
+                continue  # one piece would not show what the cap costs
             if option.fits and option.seconds < _CONTENDER * best.seconds and len(rivals) < _MOST_TIMED:
                 rivals.setdefault((option.plan.micro_batch, option.plan.recompute), option)
         times: dict[Plan, float] = {}
@@ -334,5 +336,9 @@ def _fastest(options: list[Option]) -> Option | None:
     close = [option for option in options if option.seconds <= _WORTH_A_CHANGE * least]
     if close and close[0].plan.micro_batch is not None:
         # Holes are hard to foresee, and a heap at its cap is watched and trimmed all the time.
-        close.sort(key=lambda option: option.footprint is not None and option.footprint.returned > 0)
+        close.sort(key=_fills_heap)
     return next(iter(close), None)
+
+
+def _fills_heap(option: Option) -> bool:
+    return option.footprint is not None and option.footprint.returned > 0
