@@ -1,8 +1,17 @@
+import signal
 from contextlib import closing
 
 import pytest
 
 from tests.parallel.ranks import Ranks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell's background job ignores it, and so would the processes that it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")
