@@ -117,3 +117,17 @@ class LendsItsStatistics(nn.Module):
 
 def test_statistics_that_a_block_is_given_are_updated_once():
     assert_trains_like_plain_loop(make_task(LendsItsStatistics().double()), Plan(recompute=True))
+
+
+def test_a_block_that_fails_leaves_no_hook_on_later_passes():
+    def fail(*_):
+        raise KeyError("in the block")
+
+    task = make_task()
+    task.model[1][2].register_forward_hook(fail)
+    with pytest.raises(KeyError, match="in the block") as kept:
+        fit(task, Plan(recompute=True))
+    inputs = torch.ones(3, requires_grad=True)
+    inputs.square().sum().backward()
+    assert inputs.grad.tolist() == [2, 2, 2]
+    assert kept.traceback  # which has kept the failed pass alive until here

@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from truefit.core.arguments import parse_memory
 from truefit.recipes.digits import load_digits
 
 
@@ -18,7 +19,9 @@ def test_the_demo_runs_in_a_process_of_its_own():
     script = "from truefit.recipes import demo; demo._EPOCHS = 1; raise SystemExit(not demo.run_demo())"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    peak, plain = map(int, re.search(r"Peak memory: (\d+) MB, against the plain loop's (\d+) MB", done.stdout).groups())
+    peak, plain = map(
+        parse_memory, re.search(r"Peak memory: (.+), against the plain loop's (.+)", done.stdout).groups()
+    )
     assert peak < plain
     assert "Verify: OK" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Validation accuracy")

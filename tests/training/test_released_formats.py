@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import StepLR
 
 from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, points
 from truefit import EarlyStopping, Plan, WeightAverage, load_weights
+from truefit.memory import gauge
 
 
 def task():
@@ -24,7 +25,8 @@ def train(run_dir, steps):
     return fit(task(), Plan(micro_batch=3), max_steps=steps, run_dir=run_dir, callbacks=callbacks)
 
 
-def test_a_run_of_format_1_goes_on(tmp_path, capsys):
+def test_a_run_of_format_1_goes_on(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(gauge, "used", lambda _: 300_000_000)  # a process that has grown since would plan again
     run_dir = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
     assert load_weights(mlp(), run_dir, "best") == 2
     model, losses = plain_loop(task(), 2)

@@ -1,11 +1,15 @@
 """Choosing the device, and computing on it in a Plan's precision."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from truefit.core.errors import ConfigError
+from truefit.core.failures import is_out_of_memory
+from truefit.core.torch_private import modes_off
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,3 +37,30 @@ def autocast(device: torch.device, precision: str | None) -> AbstractContextMana
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@cache
+def for_float64(device: torch.device) -> torch.device:
+    """The device itself, or the host if it cannot compute in float64."""
+    try:
+        with modes_off():
+            torch.ones((), dtype=torch.float64, device=device).sum()
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return torch.device("cpu")
+    return device
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float64, and without a wait for the device if that has it."""
+    return tensor.to(for_float64(tensor.device)).double()
+
+
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In float64, with one wait for the device."""
+    wide = [widened(tensor.detach()) for tensor in tensors]
+    if not (away := [tensor for tensor in wide if not tensor.is_cpu]):
+        return wide
+    parts = iter(torch.cat([tensor.flatten() for tensor in away]).cpu().split([tensor.numel() for tensor in away]))
+    return [tensor if tensor.is_cpu else next(parts).view(tensor.shape) for tensor in wide]

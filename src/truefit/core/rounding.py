@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truefit.core.torch_private import tf32_in_use
-
 # The relative error that reordering a network's sums may cause, by the machine epsilon of the dtype.
 _TOLERANCES = ((1e-12, 1e-9), (1e-6, 1e-4), (2e-3, 1e-2), (math.inf, 5e-2))
 # A gradient that is zero in theory, like that of a bias before a norm, is the rounding of far larger terms.
@@ -21,9 +19,9 @@ _FLOOR = 1e-2
 NUDGES = ((1, 1.011), (-1, 0.983), (1, 0.994), (-1, 1.007), (1, 1.019), (-1, 0.989))
 
 
-def coarsest_epsilon(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+def coarsest_epsilon(dtypes: Iterable[torch.dtype], *, tf32: bool = False) -> float:
     dtypes = {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-    if torch.float32 in dtypes and device.type == "cuda" and tf32_in_use():
+    if torch.float32 in dtypes and tf32:
         dtypes.add(torch.float16)  # TF32 has the same mantissa
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 

@@ -2,19 +2,28 @@
 
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truefit.core import randomness, tree
+from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
-from truefit.core.task import Task
-from truefit.core.torch_private import MODULE_INTERNALS, PURE_VIEWS, TorchDispatchMode, own_buffers, written_arguments
-from truefit.core.weight_files import locate, map_in
+from truefit.core.placement import Follow, placed
+from truefit.core.task import Task, roots_of
+from truefit.core.torch_private import (
+    MODULE_INTERNALS,
+    PURE_VIEWS,
+    TorchDispatchMode,
+    modes_off,
+    own_buffers,
+    written_arguments,
+)
 
 _BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
+_FEW_ELEMENTS = 2**14  # buffers up to this size are joined to be compared
 
 
 class Buffers:
@@ -31,8 +40,9 @@ class Buffers:
     def restore(self) -> None:
         for module in self._rebuilt():
             self._attributes[module].restore()
-        for module, name, buffer, value in self._saved:
+        for module, name, buffer, _ in self._saved:
             own_buffers(module)[name] = buffer
+        for _, _, buffer, value in self._suspects():
             if buffer is not None and value is not None and not identical(buffer, value):
                 if buffer.shape == value.shape:
                     buffer.data.copy_(value)
@@ -40,12 +50,25 @@ class Buffers:
                     buffer.data = value.clone()
 
     def changes(self) -> Iterator[tuple[nn.Module, str]]:
-        for module, name, _, value in self._saved:
+        for module, name, _, value in self._suspects():
             if not identical(own_buffers(module).get(name), value):
                 yield module, name
 
     def first_change(self) -> tuple[nn.Module, str] | None:
         return next(self.changes(), None)
+
+    def flags(self) -> list[Tensor]:
+        """A few truths, of which one holds if any buffer has changed. The host does not wait for them."""
+        flags, runs = [], dict[Hashable, list[tuple[Tensor, Tensor]]]()
+        for module, name, _, value in self._saved:
+            now = own_buffers(module).get(name)
+            if now is None or value is None or not (is_dense(now) and _form(now) == _form(value)):
+                flags += [] if identical(now, value) else [torch.tensor(True, device="cpu")]
+            elif now.numel() > _FEW_ELEMENTS:
+                flags.append(_differs(now, value))
+            else:
+                runs.setdefault((now.device, now.dtype), []).append((now.flatten(), value.flatten()))
+        return flags + [_differs(*map(torch.cat, zip(*pairs, strict=True))) for pairs in runs.values()]
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -62,6 +85,12 @@ class Buffers:
             for (module, name, _, _), buffer in zip(self._saved, current, strict=True):
                 own_buffers(module)[name] = buffer
             attributes.restore()
+
+    def _suspects(self) -> list[tuple[nn.Module, str, Tensor | None, Tensor | None]]:
+        """On an accelerator each comparison is a wait, so one for all comes first."""
+        away = any(value is not None and not value.is_cpu for *_, value in self._saved)
+        with modes_off():
+            return [] if away and not any(on_host(self.flags())) else self._saved
 
     def _rebuilt(self) -> set[nn.Module]:
         """Those with a buffer of another shape. Their attributes go with it, like the length of a cached table."""
@@ -133,11 +162,6 @@ class Snapshot:
             self._attributes.restore()
 
 
-def roots_of(task: Task) -> dict[str, nn.Module]:
-    """The model, and the loss if it is a module."""
-    return {"model": task.model} | ({"loss": task.loss} if isinstance(task.loss, nn.Module) else {})
-
-
 def modules_of(task: Task) -> list[nn.Module]:
     """The model's modules, and the loss's if it is one."""
     return [module for root in roots_of(task).values() for module in root.modules()]
@@ -182,40 +206,23 @@ def gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def placed(task: Task, device: torch.device) -> Iterator[None]:
-    """Inside, the model and the loss are on the device; afterwards they are back where they came from."""
-    map_in(task.model, locate(task.model, task.weights))
-    with ExitStack() as stack:
-        for root in roots_of(task).values():
-            homes = {tensor.device for tensor in (*root.parameters(), *root.buffers())}
-            if any(home.type == "meta" for home in homes) or len(homes) > 1:
-                raise ConfigError(
-                    f"The model's tensors are on {' and '.join(sorted(map(str, homes)))}. "
-                    "Load its weights onto one real device; truefit moves it from there."
-                )
-            if homes - {device}:
-                stack.callback(root.to, homes.pop())
-                root.to(device)
-        yield
-
-
-@contextmanager
-def untouched(task: Task, device: torch.device) -> Iterator[None]:
+def untouched(task: Task, device: torch.device) -> Iterator[Follow]:
     """A rehearsal: inside, the model is ready to train as `fit` would make it, and afterwards no trace is left.
 
     Weights are not copied. Whoever runs the model inside does so under `weights_guarded`, or copies them.
+    It yields what `placed` does.
     """
     if name := lazy_parameter(task.model):
         raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
     modules = modules_of(task)
     parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
-    with gradients_aside(parameters), placed(task, device), modes_kept(modules), torch.enable_grad():
+    with gradients_aside(parameters), placed(task, device) as follow, modes_kept(modules), torch.enable_grad():
         snapshot = Snapshot(modules, device, attributes=True)
         try:
             if not task.model.training:
                 task.model.train()
             randomness.seed_all(task.seed, device)
-            yield
+            yield follow
         finally:
             snapshot.restore()
 
@@ -274,6 +281,14 @@ class _CopyOnWrite(TorchDispatchMode):
 
 def is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _differs(a: Tensor, b: Tensor) -> Tensor:
+    return ((a != b) & ((a == a) | (b == b))).any()  # NaN counts as equal to NaN
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -124,6 +124,11 @@ def as_task(task: Any, datamodule: Any = None) -> Task:
     return task
 
 
+def roots_of(task: Task) -> dict[str, nn.Module]:
+    """The model, and the loss if it is a module."""
+    return {"model": task.model} | ({"loss": task.loss} if isinstance(task.loss, nn.Module) else {})
+
+
 def is_map_style(data: Any) -> bool:
     return not isinstance(data, IterableDataset) and hasattr(data, "__getitem__") and hasattr(data, "__len__")
 

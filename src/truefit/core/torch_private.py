@@ -137,6 +137,12 @@ def all_finite(tensors: list[Tensor], one: Tensor) -> bool:
     return not found.item()
 
 
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    """In place, and on a GPU in a few kernels."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
 class PlainCpuKernels:
     """Inside, torch uses neither oneDNN nor NNPACK, so a convolution is a matrix product on its unfolded input."""
 
@@ -184,11 +190,6 @@ def has_onednn_linear() -> bool:
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
-
-
-def tf32_in_use() -> bool:
-    backends = torch.backends
-    return "tf32" in (backends.cuda.matmul.fp32_precision, getattr(backends.cudnn, "conv").fp32_precision)  # noqa: B009
 
 
 def dropped_arguments(function: Any) -> dict[str, Any]:

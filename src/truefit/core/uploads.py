@@ -29,7 +29,10 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. From `pinned` memory the host does not wait, and the copy has a stream of its own."""
     ours = _PINNED and device.type == "cuda" and _is_plain(tensor) and tensor.untyped_storage() in _PINNED
     if not ours or in_dispatch_mode():
-        return tensor.to(device)
+        # Pageable memory has been read by the time that the call returns.
+        return tensor.to(
+            device, non_blocking=device.type not in ("cpu", "mps") and _is_plain(tensor) and not tensor.is_pinned()
+        )
     computing, copying = torch.cuda.current_stream(device), _side_stream(device)
     with torch.cuda.stream(copying):
         # torch keeps the pinned block from reuse until the copy is done.

@@ -9,10 +9,10 @@ import torch
 
 from truefit.core import randomness
 from truefit.core.batch import Batch, Unsplittable
+from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of
 from truefit.core.task import Task
-from truefit.engine.failures import is_about_shapes
 from truefit.engine.kernels import Kernels
 from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics

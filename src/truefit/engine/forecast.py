@@ -1,7 +1,7 @@
 """The memory that a Plan will take, from the traces of a few rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,7 +54,11 @@ class Forecast:
         two_passes: whether a split batch has all its outputs in memory at once.
     """
 
-    def __init__(self, engine: Engine, budget: int, sources: Sequence[Source] = ()) -> None:
+    def __init__(
+        self, engine: Engine, budget: int, sources: Sequence[Source] = (), uncap: Callable[[], None] = lambda: None
+    ) -> None:
+        """`uncap` lets the allocator exceed the budget."""
+        self._uncap = uncap
         self.budget, self.demands = budget, list[Demand]()
         self.two_passes = False
         self.sources = sources
@@ -171,6 +175,8 @@ class Forecast:
     def footprint_beyond_budget(self, plan: Plan) -> Footprint | None:
         """For a plan that does not fit. If nothing of it could be traced, one row runs in what the machine has."""
         if (footprint := self.footprint(plan)) is None:
+            if self._device.type != "cpu":  # a CPU's cap refuses nothing
+                self._uncap()
             self._traces = {key: traces for key, traces in self._traces.items() if traces.by_rows}
             self._graph_traces = {key: traces for key, traces in self._graph_traces.items() if traces.conclusive}
             self._prober = Prober(self._engine, self._room, least_room=gauge.free(self._device) / 2)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truefit.core.errors import ConfigError
-from truefit.core.torch_private import all_finite
+from truefit.core.torch_private import all_finite, multiply_all
 from truefit.parallel.crew import ALONE, Crew
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -71,8 +71,7 @@ class Gradients:
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
-            for gradient in (*self.named().values(), *self._wide.values()):
-                gradient.mul_(factor)
+            multiply_all([*self.named().values(), *self._wide.values()], factor)
 
     def first_not_finite(self) -> str | None:
         found = None

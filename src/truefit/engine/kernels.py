@@ -12,7 +12,7 @@ from truefit.core.errors import LeverFailed, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.task import Task
-from truefit.core.torch_private import PlainCpuKernels
+from truefit.core.torch_private import PlainCpuKernels, modes_off
 from truefit.engine.head.layer import find_head, put_off
 from truefit.engine.products import Products
 
@@ -32,11 +32,12 @@ class Kernels:
             )
         self._products = Products(task.model) if plan.onednn and device.type == "cpu" else None
         self._head = _head_to_put_off(task.model, plan) if plan.chunked_loss else None
+        self._device, self._recurrent = device, cudnn_dropouts(task.model, device)
         self._in_validation, self._sized = chunks_validation(task), sized
 
     def applied(self) -> AbstractContextManager[None]:
         """For a training pass, forwards and backwards."""
-        if self._convolutions or self._head or self._products:
+        if self._convolutions or self._head or self._products or self._recurrent:
             return self._all_applied()
         return PlainCpuKernels() if self._im2col else nullcontext()
 
@@ -52,12 +53,19 @@ class Kernels:
             self._products.applied() if self._products else nullcontext(),
             put_off(self._head, training=True, has_room=not self._sized) if self._head else nullcontext(),
             _channels_last(self._convolutions),
+            _reseeded(self._recurrent, self._device),
         ):
             yield
 
 
 def convolutions(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+def cudnn_dropouts(model: nn.Module, device: torch.device) -> list[nn.Module]:
+    """The recurrent layers whose masks come from a state inside cuDNN, which no snapshot or checkpoint holds."""
+    modules = model.modules() if device.type == "cuda" else ()
+    return [module for module in modules if isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1]
 
 
 def has_volumes(model: nn.Module) -> bool:
@@ -94,6 +102,21 @@ def _channels_last(modules: list[nn.Module]) -> Iterator[None]:
                     "channels_last",
                 ) from error
             raise
+
+
+@contextmanager
+def _reseeded(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
+    """Setting the generator's state makes cuDNN draw a new seed from it, so that a replay has the same masks."""
+
+    def call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with modes_off():
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
+        return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(forward_replaced(module, functools.partial(call, module.forward)))
+        yield
 
 
 def can_fuse(optimizer: optim.Optimizer) -> bool:

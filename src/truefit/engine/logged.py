@@ -112,7 +112,7 @@ class LoggedValidation:
             values = [value, *(piece[name] for piece in pieces if name in piece)]
             tally = _tally(values)
             habits[name] = _Habit(tally.growth() if tally else None, all(v.weight == value.weight for v in values))
-        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self._device))
+        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes))
         differing = [
             repr(name)
             for name, value in _joined(pieces, habits).items()

@@ -73,7 +73,8 @@ class Metrics:
             mean = formula.inputs[0]
             is_mean = isinstance(mean, Reduction) and mean.count is not None and not formula.program
             if is_mean and isinstance(mean, Reduction) and (not formula.mixed or rows == 1):
-                return (value.item() * mean.count, mean.count) if mean.count else (0.0, 0.0)
+                count = float(mean.count or 0)
+                return (value.item() * count, count) if count else (0.0, 0.0)
         raise ConfigError(
             f"metrics[{name!r}] returned one number for a batch, which cannot be added up over batches. Return one "
             "value for each sample, like `output.argmax(1) == target`, or pass a torchmetrics-style object."

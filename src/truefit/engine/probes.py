@@ -7,13 +7,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from truefit.core.batch import Batch
+from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.graph_sizes import NODES
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of, weights_guarded
 from truefit.core.torch_private import faked
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
-from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.memory import heap
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger, OverLimit

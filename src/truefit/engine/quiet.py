@@ -1,11 +1,13 @@
 """Running a model in training mode with its randomness off."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from truefit.core.torch_private import TorchDispatchMode, argument_names, operator_name
+from truefit.core import tf32, tree
+from truefit.core.torch_private import PURE_VIEWS, TorchDispatchMode, argument_names, operator_name
 
 _UNIFORM = 0.6  # keeps a unit or a branch, whether the test is `u > p` or `floor(u + 1 - p)`, for any usual p
 _LOW_UNIFORM = 0.01  # picks every target, where the test is `u < p`
@@ -17,7 +19,8 @@ class Quiet(TorchDispatchMode):
     """Gives every random draw one fixed value, so that a row has the same result in any batch.
 
     `model.eval()` would not do: it also switches off BatchNorm's statistics and whatever else mixes rows in training
-    alone. Permutations are left random, since they do mix rows.
+    alone. Permutations are left random, since they do mix rows. With `full_precision` no kernel uses TF32, whose
+    rounding would hide an error a hundred times that of float32.
 
     Attributes:
         low: whether uniform draws are low, for a step that finds no target otherwise.
@@ -25,11 +28,11 @@ class Quiet(TorchDispatchMode):
         dtypes: those of all results, from which a comparison takes its tolerance.
     """
 
-    def __init__(self, *, silence: bool = True) -> None:
+    def __init__(self, *, silence: bool = True, full_precision: bool = True) -> None:
         super().__init__()
         self.low = self.silenced = False
         self.dtypes: set[torch.dtype] = set()
-        self._silence, self._integer_draws = silence, 0
+        self._silence, self._full_precision, self._integer_draws = silence, full_precision, 0
 
     def __enter__(self) -> Any:
         self._integer_draws = 0
@@ -39,9 +42,11 @@ class Quiet(TorchDispatchMode):
         name = operator_name(op)
         kwargs = kwargs or {}
         random = self._silence and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        random &= name != "_cudnn_init_dropout_state"  # it refuses a rate of 0, and the recurrent kernel takes one
         if random or (self._silence and ("attention" in name or "rnn" in name or name == "native_dropout_backward")):
             args, kwargs = self._without_dropout(op, name, list(args), dict(kwargs))
-        result = op(*args, **kwargs)
+        with tf32.off() if self._full_precision and _may_use_tf32(op, args) else nullcontext():
+            result = op(*args, **kwargs)
         if random:
             self._fix(op, name.rstrip("_").removesuffix("_like"), args, kwargs, result)
         if isinstance(result, Tensor) and result.numel():
@@ -87,3 +92,7 @@ class Quiet(TorchDispatchMode):
         else:
             result.fill_(value)
         self.silenced = True
+
+
+def _may_use_tf32(op: Any, args: Any) -> bool:
+    return op not in PURE_VIEWS and any(tensor.is_cuda for tensor in tree.tensors(args))

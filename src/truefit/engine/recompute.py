@@ -13,11 +13,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from truefit.core import pyg, randomness, rounding, torch_private, tree
+from truefit.core import pyg, randomness, rounding, tf32, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers, is_dense, view_of
 from truefit.core.structure import find_blocks, forward_replaced
+from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.split.leftovers import spoiled
 
 _OBJECT_DEPTH = 3
@@ -66,7 +67,12 @@ class Recomputer:
                 # It tells torch whose autocast state to restore. The real arguments are kept by the call.
                 marker = torch.empty(0, device=self._device)
             # The reentrant kind would give no gradient to a block whose inputs are frozen.
-            return checkpoint(call, marker, use_reentrant=False, preserve_rng_state=False, early_stop=not shared.audit)
+            output = checkpoint(
+                call, marker, use_reentrant=False, preserve_rng_state=False, early_stop=not shared.audit
+            )
+            if call.failure:
+                raise call.failure.pop()
+            return output
 
         return recomputed
 
@@ -129,6 +135,7 @@ class _Call:
         self._own: list[_Input] = []
         self._borrowed: dict[int, _Input] = {}  # from earlier calls, by the id of the tensor
         self._recomputing = False
+        self.failure: list[BaseException] = []
         self._first = arguments
         self._kept = _replica(arguments, self._keep, {})
         self._fingerprint: list[float] | None = None
@@ -138,6 +145,14 @@ class _Call:
         if self._first is None:
             return self._again()
         (args, kwargs), self._first = self._first, None
+        try:
+            return self._run_first(args, kwargs)
+        except BaseException as error:
+            # torch 2.11 would leave the checkpoint's hooks on, and later passes would save their tensors through them.
+            self.failure.append(error)
+            return None
+
+    def _run_first(self, args: Any, kwargs: Any) -> Any:
         output = self._forward(*args, **kwargs)
         if self._audit:
             with torch_private.function_modes_off():
@@ -168,7 +183,8 @@ class _Call:
         try:
             for module, name, value in self._counters:
                 vars(module)[name] = spoiled(value)
-            with saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides this run from the checkpoint
+            # The hooks hide this run from the checkpoint.
+            with saved_tensors_hooks(Tensor.detach, Tensor.detach), checked_on_host(self._random.device):
                 output = self._replay()
         except Exception:  # no real run has such values, and the next replay notices a changed input too
             return
@@ -177,7 +193,7 @@ class _Call:
         self._compare(output)
 
     def _compare(self, output: Any) -> None:
-        if not _agree(self._fingerprint or [], output):
+        if not _agree(self._fingerprint or [], output, tf32.may_run(self._random.device, self._modules)):
             raise self._refusal("its output depends on state that truefit cannot put back, such as a Python counter")
 
     def _refusal(self, cause: str) -> PlanError:
@@ -284,11 +300,10 @@ def _fingerprint(output: Any) -> list[float]:
     return [rounding.norm(part) for t in values for part in (t, t.flatten()[::7])]
 
 
-def _agree(before: list[float], output: Any) -> bool:
-    tensors = tree.tensors(output)
-    device = tensors[0].device if tensors else randomness.CPU
+def _agree(before: list[float], output: Any, coarse: bool) -> bool:
+    dtypes = [tensor.dtype for tensor in tree.tensors(output)]
     # Some kernels of a GPU add in another order each time.
-    allowed = rounding.tolerance(rounding.coarsest_epsilon((t.dtype for t in tensors), device)) / 100
+    allowed = rounding.tolerance(rounding.coarsest_epsilon(dtypes, tf32=coarse)) / 100
     after = _fingerprint(output)
     if len(before) != len(after):
         return False

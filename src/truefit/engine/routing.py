@@ -19,12 +19,13 @@ from truefit.core import auxiliary, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.batch import Batch
 from truefit.core.errors import PlanError
+from truefit.core.failures import is_about_shapes
 from truefit.core.randomness import RandomState
 from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, modules_of, weights_guarded
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.torch_private import TorchDispatchMode, operator_name, storages, written_arguments
 from truefit.engine.demand import Demand
-from truefit.engine.failures import is_about_shapes
+from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.objective import Objective
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.leftovers import spoiled
@@ -94,7 +95,8 @@ def _is_read(
     with quiet_trial(objective, validation=validation), Streamed(originals), torch.no_grad():
         spoil()
         try:
-            return loss is not None and not math.isclose(objective.run(sample).loss().item(), loss, rel_tol=1e-3)
+            with checked_on_host(objective.device):
+                return loss is not None and not math.isclose(objective.run(sample).loss().item(), loss, rel_tol=1e-3)
         except Exception:  # no real run has such values
             return False
 

@@ -80,9 +80,7 @@ def _compare(objective: Objective, route: Route, sample: Batch) -> None:
                 loss = objective.crew.run(sample, lambda piece: objective.run(piece).loss().item())
         except Again:
             continue
-        allowed = rounding.tolerance(
-            max(objective.crew.gather(rounding.coarsest_epsilon(quiet.dtypes, objective.device)))
-        )
+        allowed = rounding.tolerance(max(objective.crew.gather(rounding.coarsest_epsilon(quiet.dtypes))))
         if not abs(loss - route.loss) <= allowed * (abs(route.loss) + 1e-2):
             raise PlanError(
                 f"The model cannot be shared out like this: the same rows have a loss of {loss:.9g} on the ranks, and "

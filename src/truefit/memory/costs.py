@@ -18,9 +18,11 @@ def traffic_of(inputs: list[Tensor], outputs: list[Tensor]) -> int:
 
 
 def scratch_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """What a kernel allocates for itself. A CPU's convolutions work on copies in a layout of their own."""
-    if not name.startswith("convolution") or outputs[0].device.type != "cpu":
+    """What a kernel allocates for itself. Convolutions work on copies in a layout of their own."""
+    if not name.startswith("convolution"):
         return 0
+    if outputs[0].device.type != "cpu":  # cuDNN's workspace
+        return traffic_of(inputs, outputs if name == "convolution" else [])
     if name in ("convolution", "convolution_backward") and not torch.backends.mkldnn.enabled:
         result, weight = (outputs[0], inputs[1]) if name == "convolution" else (inputs[0], inputs[2])
         # Each position of the result gets a copy of the part of the input that it is made from.

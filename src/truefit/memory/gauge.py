@@ -8,11 +8,14 @@ from typing import Self
 import psutil
 import torch
 
+from truefit.core.arguments import format_bytes
+from truefit.core.errors import warn
 from truefit.memory.sampling import repeated, resident_memory
 
 _SAMPLE_SECONDS = 0.01
 _SHOWING_SECONDS = 0.1  # each sample takes the interpreter from training for a moment
 _WORKER_SAMPLE_SECONDS = 1.0  # reading a process's share of common pages walks its page tables
+_CUDA_LIBRARIES = 500_000_000  # kernels and handles that load on first use, outside torch's allocator
 # For cgroup v2 and v1: the folder, the limit, the usage, and the entry of memory.stat that the kernel can reclaim.
 _CGROUPS = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -34,12 +37,26 @@ def free(device: torch.device) -> int:
         return min([psutil.virtual_memory().available, *container_room()])
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - used(device)
-    return torch.accelerator.get_memory_info(device)[0]
+    room, total = torch.accelerator.get_memory_info(device)
+    if device.type != "cuda":
+        return room
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total) - used(device)
+    return max(min(room - min(_CUDA_LIBRARIES, room // 2), allowed), 0)
 
 
 def capacity(device: torch.device) -> int:
     """The most that `used` can become."""
     return used(device) + free(device)
+
+
+def budget(memory: int | None, device: torch.device) -> int:
+    """What was asked for, or else all there is. An accelerator cannot swap, so there it is never more than that."""
+    most = capacity(device)
+    if memory is not None and memory > most and device.type != "cpu":
+        asked, left = format_bytes(memory), format_bytes(most)
+        warn(f"The budget of {asked} is more than is free on {device}. Going on with {left}.")
+        return most
+    return memory or most
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
@@ -97,12 +114,14 @@ class PeakMeter:
             self._workers = sum(_share(worker, alone=len(workers) == 1) for worker in workers)
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
         self.peak = max(self.peak, now + self._workers)
-        return _SHOWING_SECONDS if self._exact else _SAMPLE_SECONDS
+        # An accelerator's allocator keeps what it has reserved, so rare samples miss little.
+        return _SHOWING_SECONDS if self._exact or self._device.type not in ("cpu", "mps") else _SAMPLE_SECONDS
 
     def _read(self) -> tuple[int, int]:
         """What is in use, and the high-water mark, or 0 if the system keeps none."""
         if self._device.type not in ("cpu", "mps"):
-            return used(self._device), torch.accelerator.max_memory_reserved(self._device)
+            stats = torch.accelerator.memory_stats(self._device)
+            return stats.get("reserved_bytes.all.current", 0), stats.get("reserved_bytes.all.peak", 0)
         return self._resident() if self._device.type == "cpu" else (used(self._device), 0)
 
 

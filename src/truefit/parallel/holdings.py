@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from truefit.core.absent import absent, is_absent, set_values
 from truefit.core.errors import ConfigError, PlanError
-from truefit.core.state import lazy_parameter, roots_of
-from truefit.core.task import Task
+from truefit.core.state import lazy_parameter
+from truefit.core.task import Task, roots_of
 from truefit.core.torch_private import own_buffers
 from truefit.core.weight_files import Stored, map_in
 from truefit.parallel.layout import Layout, is_divisible

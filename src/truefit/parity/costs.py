@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.optim import Optimizer
 
 from truefit.core.batch import Batch
 from truefit.core.devices import synchronize
@@ -33,8 +34,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
     steps = max(steps, _WARM_UP_STEPS + 1)
     source = Source(task)
     total_steps = max(source.length() or 0, steps + 1)
-    with _rehearsal(task, source, device):
-        optimizer = own_optimizer(task)
+    with _rehearsal(task, source, device) as optimizer:
         reference = Reference(task, plan.precision, device, optimizer, own_scheduler(task, optimizer, total_steps))
 
         def plain_update(batch: Batch) -> None:
@@ -43,23 +43,23 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
 
         plain = _cost(plain_update, source, steps, device)
         optimizer.state.clear()
-    with _rehearsal(task, source, device), heap.set_to(device, plan.heap):
-        engine = Engine(task, plan, device, optimizer=own_optimizer(task))
+    with _rehearsal(task, source, device) as optimizer, heap.set_to(device, plan.heap):
+        engine = Engine(task, plan, device, optimizer=optimizer)
         engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
         return plain, _cost(engine.update, source, steps, device)
 
 
 @contextmanager
-def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[None]:
+def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[Optimizer]:
     """Guarding each operator would be timed too, so one guarded pass finds out what a pass writes to."""
-    with untouched(task, device), attached(task):
-        engine = Engine(task, Plan(), device)
+    with untouched(task, device) as follow, attached(task):
+        engine = Engine(task, Plan(), device, optimizer=follow(own_optimizer(task)))
         with trial(engine), weights_guarded(task.model) as written:
             engine.rehearse(source.first(), backward=False)
         tensors = [*engine.gradients.parameters.values(), *written]
         before = Shelf({str(number): tensor for number, tensor in enumerate(tensors)})
         try:
-            yield
+            yield engine.optimizer
         finally:
             for number, tensor in enumerate(tensors):
                 tensor.data.copy_(before[str(number)])

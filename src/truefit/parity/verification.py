@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truefit.core import rounding
+from truefit.core import rounding, tf32
 from truefit.core.arguments import counted, format_bytes, parse_memory, whole_number
 from truefit.core.batch import Batch
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
+from truefit.core.placement import Follow
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.steps import attached
 from truefit.core.state import Snapshot, identical, modules_of, untouched, weights_guarded
@@ -27,6 +28,7 @@ from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.forecast import Forecast, is_surely_small
+from truefit.engine.kernels import cudnn_dropouts
 from truefit.engine.quiet import Quiet
 from truefit.memory import gauge, heap
 from truefit.memory.shelf import Shelf
@@ -56,13 +58,13 @@ def verify(
     the weights. If a plain batch does not fit in `memory` (default: what is free), it uses as many rows as do.
     """
     task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
-    steps, budget = whole_number("steps", steps), parse_memory(memory) or gauge.capacity(device)
+    steps, budget = whole_number("steps", steps), gauge.budget(parse_memory(memory), device)
     source = Source(task)
-    with untouched(task, device), attached(task), ExitStack() as stack:
+    with untouched(task, device) as follow, attached(task), ExitStack() as stack:
         if memory is not None:
             stack.enter_context(heap.capped(device, budget))
         try:
-            duel = _Duel(task, report, device, max(source.length() or 0, steps + 1))
+            duel = _Duel(task, report, device, max(source.length() or 0, steps + 1), follow)
             stack.callback(duel.put_weights_back, first := Shelf(duel.trained))
             batches = (
                 duel.cut_to_fit(batch, budget) if memory or not is_surely_small(task.model, batch, budget) else batch
@@ -82,9 +84,9 @@ class _Duel:
     What the side that waits would hold in memory is on a Shelf, so verifying needs no more room than a plain loop.
     """
 
-    def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int) -> None:
+    def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int, follow: Follow) -> None:
         self._task, self._report, self._device = task, report, device
-        optimizers, self._total_steps = [own_optimizer(task), own_optimizer(task)], total_steps
+        optimizers, self._total_steps = [follow(own_optimizer(task)) for _ in range(2)], total_steps
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
@@ -163,7 +165,10 @@ class _Duel:
     def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
         start = Snapshot(modules_of(self._task), self._device, attributes=True)
-        quiet = Quiet(silence=self._replay is not None or engine.plan.channels_last or batch.is_split_by(engine.plan))
+        split = batch.is_split_by(engine.plan)
+        other_masks = split or engine.plan.channels_last or bool(cudnn_dropouts(self._task.model, self._device))
+        compiled = engine.plan.compile and not split  # no mode reaches its kernels
+        quiet = Quiet(silence=self._replay is not None or other_masks, full_precision=not compiled)
         quiet.low = low
 
         def plain(epsilon: float = 0, factor: float = 1) -> float:
@@ -179,7 +184,8 @@ class _Duel:
         engine.gradients.clear()
         quiet.dtypes.clear()  # what is tested has no say in its tolerance
         expected_loss = plain()
-        epsilon = rounding.coarsest_epsilon(quiet.dtypes, self._device)
+        coarse = compiled and tf32.may_run(self._device, modules_of(self._task))
+        epsilon = rounding.coarsest_epsilon(quiet.dtypes, tf32=coarse)
         if quiet.silenced:
             self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
         if loss is None and not math.isfinite(expected_loss):

@@ -9,10 +9,10 @@ from dataclasses import replace
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import CannotChunk, PlanError
+from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
 from truefit.engine.engine import Engine
-from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.engine.forecast import Forecast
 from truefit.engine.probes import trial
 from truefit.engine.split.two_passes import TwoPasses
@@ -53,6 +53,7 @@ class Planner:
         self._method_known, self._steps = False, 0
         self.may_chunk, self._chunked, self._onednn = True, False, False
         self._options: dict[Plan, Option] = {}
+        self._too_large: set[Plan] = set()  # they ran out of memory, whatever the forecast says
 
     def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
         """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
@@ -236,7 +237,7 @@ class Planner:
     def _option(self, plan: Plan) -> Option:
         if plan not in self._options:
             footprint = self._forecast.footprint(plan)
-            fits = footprint is not None and footprint.bound <= self._forecast.budget
+            fits = footprint is not None and footprint.bound <= self._forecast.budget and plan not in self._too_large
             self._options[plan] = Option(plan, footprint, fits, self._seconds(plan, footprint))
         return self._options[plan]
 
@@ -268,7 +269,9 @@ class Planner:
             passes = 1 if share > 0.2 else 2
             if time.monotonic() + (passes + 1) * share * times.get(option.plan, option.seconds) > deadline:
                 break
-            seconds = speed.measure(self._engine, option.plan, batch, passes)
+            if (seconds := speed.measure(self._engine, option.plan, batch, passes)) is None:
+                self._too_large.add(option.plan)
+                return self._timed(found, batch, deadline) if (found := self._search(batch)) else best
             seconds *= _SECOND_FORWARD if share < 1 and self._forecast.two_passes else 1
             # One piece does not fill the heap, so what the next ones lose by its cap is estimated.
             seconds *= option.seconds / (self._seconds(option.plan, None) or option.seconds)

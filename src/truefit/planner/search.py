@@ -12,7 +12,7 @@ from truefit.core.errors import warn
 from truefit.core.plan import Plan
 from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of, untouched
-from truefit.core.task import Task, as_task
+from truefit.core.task import Task, as_task, build_optimizer
 from truefit.core.weight_files import Stored, locate
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
@@ -60,15 +60,16 @@ def explain_plan(
 ) -> Choice:
     """The same, with the memory breakdown and the plans that were considered."""
     task, device, base = as_task(task), resolve_device(device), Plan(precision=precision)
-    budget, steps = parse_memory(memory) or gauge.capacity(device), optional_whole_number("steps", steps)
+    budget, steps = parse_memory(memory), optional_whole_number("steps", steps)
     train = Source(task)
     if whole_number("devices", devices) > 1:
         spread = Plan(precision=precision, exact=exact)
-        if choice := _on_a_worker(task, devices, parse_memory(memory), spread, device):
+        if choice := _on_a_worker(task, devices, budget, spread, device):
             return choice
         warn(CANNOT_SPREAD)
-    with untouched(task, device), attached(task):
-        steward = Steward(Engine(task, base, device), budget, may_be_inexact=not flag("exact", exact))
+    with untouched(task, device) as follow, attached(task):
+        engine = Engine(task, base, device, optimizer=follow(build_optimizer(task)))
+        steward = Steward(engine, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
         with closing(steward):
             steward.watch(train)
             if task.val_data is not None:

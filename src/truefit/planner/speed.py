@@ -7,6 +7,7 @@ import torch
 
 from truefit.core.batch import Batch
 from truefit.core.devices import synchronize
+from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
 from truefit.engine.engine import Engine
@@ -51,8 +52,18 @@ def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pres
     return float(seconds * pieces)
 
 
-def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
-    """Seconds for the batch, from the fastest of some passes of one piece. The first only warms up."""
+def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float | None:
+    """Seconds for the batch, from the fastest of some passes of one piece. None if it runs out of memory."""
+    try:
+        return _measure(engine, plan, batch, passes)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    heap.release(engine.device, collect=True)
+    return None
+
+
+def _measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
     engine, pieces = engine.twin(plan), batch.pieces(plan)
     piece, stretch = pieces[0], batch.rows / pieces[0].rows
     if batch.graph_sizes is not None:  # pieces of graphs differ, so one of the mean size stands for them
@@ -60,7 +71,7 @@ def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
     split, times = piece.rows < batch.rows, list[float]()
     heap.release(engine.device)
     with trial(engine), heap.set_to(engine.device, plan.heap):
-        with weights_guarded(engine.task.model) as written:
+        with weights_guarded(engine.task.model) as written:  # this pass only warms up
             engine.rehearse(piece, watched=split)
             unguarded = not written
         while unguarded and len(times) < passes:

@@ -11,6 +11,7 @@ import torch
 from truefit.core.arguments import counted, format_bytes
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import BudgetError, PlanError
+from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan, describe
 from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of
@@ -18,7 +19,6 @@ from truefit.core.structure import find_blocks
 from truefit.core.task import Task
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
-from truefit.engine.failures import is_about_shapes
 from truefit.engine.objective import Objective
 from truefit.engine.routing import Streamed, find_route
 from truefit.engine.split.splitter import Splitter

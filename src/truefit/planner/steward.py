@@ -10,13 +10,13 @@ from typing import Any
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, warn
+from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan, describe
 from truefit.core.randomness import CPU
 from truefit.core.state import untouched
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
-from truefit.engine.failures import is_out_of_memory
 from truefit.engine.forecast import Forecast, is_surely_small, workers_share
 from truefit.engine.split.trimming import CannotTrim
 from truefit.memory import gauge, heap
@@ -40,7 +40,7 @@ class Steward:
     def __init__(self, engine: Engine, memory: int | None, *, may_be_inexact: bool = False) -> None:
         self._engine, self.has_stated_budget = engine, memory is not None
         heap.release(engine.device)
-        self.budget = memory or gauge.capacity(engine.device)
+        self._memory, self.budget = memory, gauge.budget(memory, engine.device)
         self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
         self._may_be_inexact = may_be_inexact
         self._sources: list[tuple[Source, int | None]] = []
@@ -231,7 +231,7 @@ class Steward:
         """What a plan is an answer to."""
         return [
             self._given and self._given.to_json(),
-            self.budget if self.has_stated_budget else None,
+            self._memory,
             self._engine.device.type,
             [source.workers for source, _ in self._sources] if self.has_stated_budget else None,
         ]
@@ -244,11 +244,21 @@ class Steward:
             source.pause()
         self._allocator.close()
         try:
-            with self._capped(), untouched(engine.task, engine.device):
+            with untouched(engine.task, engine.device), self._allocator:
+                self._allocator.enter_context(self._capped())
                 if self._search is None:
-                    forecast = Forecast(engine, self.budget, [source for source, _ in self._sources])
+                    forecast = Forecast(
+                        engine, self.budget, [source for source, _ in self._sources], self._allocator.close
+                    )
                     self._search = forecast, Planner(engine, forecast, self._base, may_be_inexact=self._may_be_inexact)
                 yield self._search
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BudgetError(
+                f"Out of memory while planning, in a budget of {format_bytes(self.budget)}. Raise memory, or use a "
+                "smaller model."
+            ) from error
         finally:
             heap.release(engine.device)
             self._set_allocator()

@@ -6,9 +6,9 @@ from typing import Any
 
 from truefit.core.batch import Batch
 from truefit.core.errors import BudgetError
+from truefit.core.failures import is_out_of_memory
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
-from truefit.engine.failures import is_out_of_memory
 from truefit.planner.steward import Steward
 from truefit.training.interrupts import Interrupts
 

@@ -16,10 +16,11 @@ from truefit.core import randomness
 from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, positive_number, whole_number
 from truefit.core.devices import resolve_device
 from truefit.core.errors import ConfigError, PlanError, warn
+from truefit.core.placement import Follow, placed
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.course import Course, Position
 from truefit.core.recipe.steps import attached, following
-from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of, placed
+from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of
 from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
@@ -218,8 +219,8 @@ class Trainer:
             stack.enter_context(following(task, course))
             if not task.model.training:
                 task.model.train()
-            meter, crew, plan = _enter_device(stack, task, post, [train] if val is None else [train, val])
-            optimizer = build_optimizer(task)
+            meter, crew, plan, follow = _enter_device(stack, task, post, [train] if val is None else [train, val])
+            optimizer = follow(build_optimizer(task))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
             engine = Engine(task, plan, post.device, lambda: limits.total_steps(train), optimizer, crew)
             stack.callback(engine.gradients.clear)
@@ -265,7 +266,7 @@ class Trainer:
         if position is not None:
             course.position = lambda: position
         with following(task, course), ExitStack() as stack:
-            _, crew, plan = _enter_device(stack, task, post, [val])
+            _, crew, plan, _ = _enter_device(stack, task, post, [val])
             stack.enter_context(gradients_aside(task.model.parameters()))
             engine = Engine.for_evaluation(task, plan, post.device, crew)
             steward = self._steward(stack, engine, {val: limit})
@@ -324,18 +325,20 @@ class Trainer:
         return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every)
 
 
-def _enter_device(stack: ExitStack, task: Task, post: Post, sources: list[Source]) -> tuple[PeakMeter, Crew, Plan]:
+def _enter_device(
+    stack: ExitStack, task: Task, post: Post, sources: list[Source]
+) -> tuple[PeakMeter, Crew, Plan, Follow]:
     """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
     meter = stack.enter_context(PeakMeter(post.device))
     stack.enter_context(randomness.aside(post.device))
     crew, plan = post.join(stack, task, sources)
-    stack.enter_context(placed(task, post.device))
+    follow = stack.enter_context(placed(task, post.device))
     randomness.seed_all(task.seed, post.device)
     if lazy_parameter(task.model):
         with modes_kept(modules_of(task)), torch.no_grad():
             task.model.eval()
             Objective(task, post.device, None).run(Demand(sources[0].first()).stand_in(2))
-    return meter, crew, plan
+    return meter, crew, plan, follow
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

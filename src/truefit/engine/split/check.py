@@ -12,6 +12,7 @@ from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import WorkerError
 from truefit.core.randomness import RandomState
 from truefit.core.state import Attributes, Snapshot, modules_of, weights_guarded
+from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.leftovers import Leftovers, leftovers
@@ -91,7 +92,7 @@ def check(
         with trial():
             studied.study(sample)
         expected = whole()
-    epsilon = max(crew.gather(rounding.coarsest_epsilon(quiet.dtypes, objective.device)))
+    epsilon = max(crew.gather(rounding.coarsest_epsilon(quiet.dtypes)))
     if not _finite(expected):
         return False
     with trial(left_by_pieces):
@@ -121,7 +122,7 @@ def check(
 
     def is_read(*names: str) -> bool:
         try:
-            with trial():
+            with trial(), checked_on_host(objective.device):
                 for suspect in suspects:
                     if suspect.name in names:
                         suspect.spoil()

@@ -32,7 +32,7 @@ class Counts:
         self._told, self._skewed = told or {}, skewed
         self._visits: Counter[Hashable] = Counter()
 
-    def answer(self, result: Tensor, count: float | None, place: str | None) -> bool:
+    def answer(self, result: Tensor, count: float | Tensor | None, place: str | None) -> bool:
         """May change the result. True says that it is now the whole batch's. Inside the model there is no `place`."""
         if place is not None:
             self._visits[place] += 1

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from truefit.core import tree
 from truefit.core.batch import Unsplittable
+from truefit.core.devices import for_float64, on_host, widened
 from truefit.core.state import identical
 
 STATE_THE_COUNT = "Return (total, count) from the step, or divide one sum over the rows by another."
@@ -25,11 +26,21 @@ STATE_THE_COUNT = "Return (total, count) from the step, or divide one sum over t
 
 class Reduction:
     """A sum over rows, or with `count` a mean. `size` is the number of elements that went in, unless a mask
-    picked them.
+    picked them. A count that the host would have to wait for stays on the device, as a tensor.
     """
 
-    def __init__(self, value: Tensor, count: float | None, size: int | None, mixed: str | None) -> None:
+    def __init__(self, value: Tensor, count: float | Tensor | None, size: int | None, mixed: str | None) -> None:
         self.value, self.count, self.size, self.mixed = value, count, size, mixed
+
+    @property
+    def is_known_empty(self) -> bool:
+        """A count on the device is not looked at. The losses that have one give no gradient where it is 0."""
+        return not isinstance(self.count, Tensor) and self.count == 0
+
+    @property
+    def elements(self) -> float | Tensor:
+        """What turns the value into a sum."""
+        return self.count if isinstance(self.count, Tensor) else self.count or 1
 
 
 class Given:
@@ -205,7 +216,7 @@ class Tally:
     def solve(
         self, allowed: dict[int, set[Growth]] | None, rows: int | None = None, *, test_linearity: bool = False
     ) -> Solution:
-        """The whole batch's loss. With more `rows` than were added, it is an estimate for that many.
+        """The whole batch's loss. With more `rows` than were added, it is an estimate of the weights for that many.
 
         `allowed` is the growth that pieces of other sizes have left possible; None takes a single piece as it is.
         """
@@ -225,8 +236,8 @@ class Tally:
             if stretch == 1 and any(bool(values[index]) != taken for index, taken in self._branches):
                 raise Unsplittable("the code branches on a sum, and the whole batch takes the other branch")
             loss = values[self._loss]
-            value = float(loss.detach())
-            if (self._count is not None and float(values[self._count]) == 0) or (math.isnan(value) and self._empty()):
+            value = self._value(loss, values) if stretch == 1 or loss.is_cpu else math.nan  # an estimate does not wait
+            if value is None:
                 return Solution(None, {})
             if not loss.requires_grad:
                 return Solution(value, {})
@@ -234,6 +245,11 @@ class Tally:
             weights = {index: weight for index, weight in zip(sources, found, strict=True) if weight is not None}
             linear = not test_linearity or _is_linear(weights, totals)
         return Solution(value, {index: weight.detach() for index, weight in weights.items()}, linear)
+
+    def _value(self, loss: Tensor, values: dict[int, Any]) -> float | None:
+        count = torch.as_tensor(1 if self._count is None else values[self._count])
+        value, divisor = map(float, on_host([loss, count]))
+        return None if divisor == 0 or (math.isnan(value) and self._empty()) else value
 
     def _replay(self, values: dict[int, Any]) -> None:
         for step in self._program:
@@ -259,18 +275,21 @@ def has_no_target(formula: Formula) -> bool:
 
 
 class Sum:
-    """One Reduction over several pieces. It is kept in float64 on the host, which not every device has."""
+    """One Reduction over several pieces. It is kept in float64."""
 
     def __init__(self, first: Reduction) -> None:
-        self.total = torch.zeros(first.value.shape, dtype=torch.float64)
-        self.count = None if first.count is None else 0.0
+        self.total = torch.zeros(first.value.shape, dtype=torch.float64, device=for_float64(first.value.device))
+        self.count: float | Tensor | None = None if first.count is None else 0.0
         self.differentiable = False
         self._dtype, self._device = first.value.dtype, first.value.device
 
     def add(self, reduction: Reduction) -> None:
         self.differentiable |= reduction.value.requires_grad
-        if reduction.count != 0:  # the mean of nothing is NaN, and adds nothing
-            self.total += reduction.value.detach().cpu().double() * (reduction.count or 1)
+        part = widened(reduction.value.detach()).to(self.total.device) * reduction.elements
+        if isinstance(reduction.count, Tensor):  # the mean of nothing is NaN, and adds nothing
+            self.total += part.masked_fill(reduction.count == 0, 0)
+        elif reduction.count != 0:
+            self.total += part
         if self.count is not None and reduction.count is not None:
             self.count += reduction.count
 

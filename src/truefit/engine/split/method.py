@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from torch import Tensor
+
 from truefit.core.batch import Batch, Unsplittable
+from truefit.core.devices import on_host
 from truefit.core.state import Buffers, modules_of
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective, Outcome
@@ -48,10 +51,18 @@ class Method(ABC):
         return self
 
 
-class Turns:
-    """Wraps the forward pass of each piece: all start from the same buffers, and must leave the same ones."""
+class BuffersMoved(Exception):
+    """Pieces that were expected to leave the buffers alone did not, so they have to run again."""
 
-    def __init__(self, objective: Objective, *, tolerant: bool) -> None:
+
+class Turns:
+    """Wraps the forward pass of each piece: all start from the same buffers, and must leave the same ones.
+
+    Comparing them makes the host wait for the device. If they are expected to be `at_rest`, only `finish` does that.
+    """
+
+    def __init__(self, objective: Objective, *, tolerant: bool, at_rest: bool = False) -> None:
+        self._at_rest, self._changes = at_rest, list[Tensor]()
         self._model = objective.task.model
         self._modules = [] if tolerant else modules_of(objective.task)
         self._before = Buffers(self._modules)
@@ -75,8 +86,16 @@ class Turns:
         finally:
             self._row += piece.rows
 
+    def finish(self) -> bool:
+        """After the last forward pass. True if none has changed a buffer."""
+        if any(on_host(self._changes)):
+            raise BuffersMoved
+        return self._after in (None, self._before)
+
     def _compare(self) -> None:
-        if self._after is None:
+        if self._at_rest:
+            self._changes += self._before.flags()
+        elif self._after is None:
             self._after = Buffers(self._modules) if self._before.first_change() else self._before
         elif change := self._after.first_change():
             path = next((name for name, module in self._model.named_modules() if module is change[0]), "")

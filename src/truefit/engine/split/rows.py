@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truefit.core.devices import for_float64
+
 
 class Layout(enum.Enum):
     FIRST = enum.auto()  # the rows run along dimension 0, maybe flattened with later ones
@@ -185,13 +187,15 @@ def loss_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return arguments
 
 
-def denominator(function: Callable[..., Tensor], arguments: dict[str, Any]) -> float | None:
+def denominator(function: Callable[..., Tensor], arguments: dict[str, Any]) -> float | Tensor | None:
     """What one of torch's losses divided its total by. None if the total cannot be had back from the mean."""
     target, weight = arguments.get("target"), arguments.get("weight")
     if arguments["reduction"] == "batchmean":
         return len(arguments["input"]) if arguments["input"].ndim else 1
     if "ignore_index" in arguments and target is not None and not target.is_floating_point():
         ignored = -100 if arguments["ignore_index"] is None else arguments["ignore_index"]
+        if weight is None and function in (F.cross_entropy, F.nll_loss) and for_float64(target.device).type != "cpu":
+            return (target != ignored).sum(dtype=torch.float64)
         kept = target[target != ignored]
         if weight is None:
             return len(kept)

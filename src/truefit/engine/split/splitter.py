@@ -4,8 +4,8 @@ from typing import Any
 
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import warn
+from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
-from truefit.engine.failures import is_about_shapes, is_out_of_memory
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective
 from truefit.engine.split.check import check

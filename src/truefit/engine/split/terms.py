@@ -8,14 +8,16 @@ from torch import Tensor
 
 from truefit.core import randomness
 from truefit.core.batch import Batch, Unsplittable
+from truefit.core.devices import for_float64, on_host
 from truefit.core.errors import WorkerError
+from truefit.core.failures import is_out_of_memory
 from truefit.core.state import Snapshot, modules_of
-from truefit.engine.failures import is_out_of_memory
+from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import Gradients, no_gradient_error, parameters_under
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Given, Growth, Reduction, Solution, Tally, as_number
-from truefit.engine.split.method import Method, Observer, Turns
+from truefit.engine.split.method import BuffersMoved, Method, Observer, Turns
 from truefit.parallel.crew import Again
 
 Weights = dict[int, Tensor]
@@ -34,7 +36,7 @@ class ByTerms(Method):
         super().__init__(objective, tolerant=tolerant)
         self._trust_total = trust_total
         self._growth: dict[Any, dict[int, set[Growth]]] = {}
-        self._blind = False
+        self._blind = self._buffers_rest = False
         self.count_first = False
 
     def study(self, sample: Batch | None) -> None:
@@ -70,7 +72,12 @@ class ByTerms(Method):
         if self.count_first:
             weights = self._solve(pieces, Observer()).weights
             start.restore()
-        solution, done = sweep(pieces, gradients, scale, weights)
+        try:
+            solution, done = sweep(pieces, gradients, scale, weights)
+        except BuffersMoved:
+            start.restore()
+            gradients.clear()
+            solution, done = sweep(pieces, gradients, scale, weights)
         if not done:
             self.count_first = True
             start.restore()
@@ -95,7 +102,8 @@ class ByTerms(Method):
     ) -> set[int]:
         """The Givens that change when the counts are falsified. On a few rows, `max(n, 1)` looks like a constant."""
         try:
-            skewed = self._look_at(batch, skewed=True)[0]
+            with checked_on_host(self.objective.device):
+                skewed = self._look_at(batch, skewed=True)[0]
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, Again | WorkerError):
                 raise
@@ -159,16 +167,19 @@ class ByTerms(Method):
     ) -> tuple[Solution, bool]:
         """One forward and backward pass of each piece. False says that the weights it began with were wrong."""
         rows = sum(piece.rows for piece in pieces)
-        tally, turns = Tally(), Turns(self.objective, tolerant=self.tolerant)
+        tally, turns = Tally(), Turns(self.objective, tolerant=self.tolerant, at_rest=self._buffers_rest)
+        self._buffers_rest = False
         used: Weights = {}
         idle: set[Tensor] = set()
         for piece in pieces:
             last = piece is pieces[-1]
             with turns.of(piece):
                 formula = self._watch(piece)[1]
+            if last:
+                self._buffers_rest = turns.finish() and self.objective.device.type != "cpu"
             growth = self._add(tally, formula)
             terms = {i: n for i, n in enumerate(formula.inputs) if isinstance(n, Reduction) and n.value.requires_grad}
-            for index in [index for index, term in terms.items() if term.count == 0]:
+            for index in [index for index, term in terms.items() if term.is_known_empty]:
                 idle |= parameters_under(terms.pop(index).value)
             if last or (terms and weights is None):
                 with self.objective.computing():
@@ -292,14 +303,16 @@ def _ignores_rows(size: int | None, size_with_a_row_less: int | None) -> bool:
 def _go_back(gradients: Gradients, weighted: list[tuple[Reduction | Given, Tensor]], scale: float) -> None:
     gradients.add(
         [node.value for node, _ in weighted],
-        [(weight * (scale * (getattr(node, "count", None) or 1))).to(node.value) for node, weight in weighted],
+        [(weight * (scale * getattr(node, "elements", 1))).to(node.value) for node, weight in weighted],
     )
 
 
 def _usable(estimate: Tensor | None, term: Reduction | Given, solved: bool, rows: int) -> Tensor:
     """A finite weight to go on with. Any will do, since it is corrected or found wrong at the end."""
     if estimate is None:
-        return torch.full(term.value.shape, 0.0 if solved else 1 / rows, dtype=torch.float64)
+        return torch.full(
+            term.value.shape, 0.0 if solved else 1 / rows, dtype=torch.float64, device=for_float64(term.value.device)
+        )
     return torch.where(estimate.isfinite(), estimate, 1 / rows)
 
 
@@ -307,8 +320,8 @@ def _common_factor(used: Weights, true: Weights, formula: Formula) -> float | No
     """The one number that turns all the weights used so far into the true ones, if there is one."""
     if not used:
         return 1.0
-    estimates = torch.cat([weight.flatten() for weight in used.values()])
-    targets = torch.cat([true.get(index, torch.zeros_like(weight)).flatten() for index, weight in used.items()])
+    weights = [*used.values(), *(true.get(index, torch.zeros_like(weight)) for index, weight in used.items())]
+    estimates, targets = torch.cat([weight.flatten() for weight in on_host(weights)]).chunk(2)
     largest = estimates.abs().argmax()
     factor = float(targets[largest] / estimates[largest]) if estimates[largest] else 1.0
     epsilon = min(torch.finfo(formula.inputs[index].value.dtype).eps for index in used)

@@ -6,9 +6,9 @@ from typing import Any
 from truefit.core import tree
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import PlanError
+from truefit.core.failures import is_about_shapes
 from truefit.core.padding import Padding
 from truefit.core.plan import Plan
-from truefit.engine.failures import is_about_shapes
 from truefit.engine.gradients import Gradients
 from truefit.engine.split.check import check
 from truefit.engine.split.splitter import Splitter

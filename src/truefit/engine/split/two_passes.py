@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from truefit.core import rounding, tree
+from truefit.core import rounding, tf32, tree
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.randomness import RandomState
 from truefit.core.state import Buffers, Snapshot, identical, modules_of
@@ -80,12 +80,15 @@ class TwoPasses(Method):
         start.restore()
         turns = Turns(self.objective, tolerant=self.tolerant)
         numbers = {id(piece): number for number, piece in enumerate(pieces)}
+        coarse = tf32.may_run(device, modules)
 
         def visit(piece: Batch) -> None:
             with turns.of(piece):
                 result, _, terms = self._run(piece)
             outputs, number = tree.tensors(result), numbers[id(piece)]
-            pairs = [(output, whole.seed(number, output)) for output, whole in zip(outputs, joined, strict=True)]
+            pairs = [
+                (output, whole.seed(number, output, coarse)) for output, whole in zip(outputs, joined, strict=True)
+            ]
             pairs = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
             pairs += self._terms.seeds(terms, scale, last=piece is pieces[-1])
             gradients.add([output for output, _ in pairs], [seed for _, seed in pairs if seed is not None])
@@ -187,7 +190,7 @@ class _Joined:
             self.tensor = torch.cat(shaped, dim)
         self.tensor.requires_grad_(any(part.requires_grad for part in parts))
 
-    def seed(self, number: int, output: Tensor) -> Tensor | None:
+    def seed(self, number: int, output: Tensor, coarse: bool) -> Tensor | None:
         """The gradient that a piece goes backwards from, once its output is seen to be as in the first pass."""
         if self.gradient is None:
             return None
@@ -196,7 +199,7 @@ class _Joined:
         first, seed = (
             tensor.split(self._lengths, self._dim)[number] for tensor in (self.tensor.detach(), self.gradient)
         )
-        allowed = rounding.tolerance(rounding.coarsest_epsilon([output.dtype], output.device))
+        allowed = rounding.tolerance(rounding.coarsest_epsilon([output.dtype], tf32=coarse))
         again = output.detach().reshape(first.shape) if output.numel() == first.numel() else None
         if again is None or not (identical(again, first) or _close(again, first, allowed)):
             raise Unsplittable(

@@ -192,7 +192,7 @@ class Watch(TorchFunctionMode):
         if of_graphs and not mixed and graph_rows.stretches_one_row(name, loss is not None, sources):
             mixed = f"{_here(name)} spreads one row over others, as after pooling with no size=batch.num_graphs"
 
-        count: float | None = None
+        count: float | Tensor | None = None
         reduces = (crosses and name in rules.SUMS) or (
             rules.sums_products(name, result, strict=self.strict) and not single
         )

@@ -1,5 +1,6 @@
 """Trying a plan with a lever against the same plan without it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,11 +47,12 @@ class Bench:
             return 0
         times: list[float] = []
         for done in range(1, _MOST_ROUNDS + 1):
-            times += [speed.measure(self.engine, each, self.batch, _passes(option)) for each in (option.plan, plan)]
+            for each in (option.plan, plan):
+                times.append(speed.measure(self.engine, each, self.batch, _passes(option)) or math.inf)
             gain = min(times[::2]) / min(times[1::2])
             if done >= _ROUNDS and not (1 < gain < _MAY_BE_NOISE and self.can_afford_timing(option, done + 1)):
                 break
-        return gain if gain > 0 else 0  # NaN if neither can be timed
+        return gain if math.isfinite(gain) else 0  # one of them could not be timed
 
     def faster(self, option: Option, plan: Plan, gain: float) -> Option:
         return Option(plan, self.forecast.footprint(plan), True, option.seconds / gain, option.measured)
@@ -74,7 +76,7 @@ class Bench:
         # In another layout, the draws of a whole batch would fall on other elements.
         if quiet.silenced and plan.channels_last != plain.channels_last and piece.rows == self.batch.rows:
             return False
-        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes, self.engine.device))
+        allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes))
         return max(errors_between(*sketches).values()) <= allowed
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from truefit.core import rounding, torch_private
+from truefit.core import rounding, tf32, torch_private
 from truefit.core.devices import PRECISIONS, synchronize
 from truefit.core.state import weights_guarded
 from truefit.engine.engine import Engine
@@ -43,7 +43,8 @@ def compiled(bench: Bench, best: Option) -> Option | None:
         return None
     dtypes = [parameter.dtype for parameter in engine.gradients.parameters.values()]
     dtypes += [PRECISIONS[plan.precision]] if plan.precision else []
-    allowed = rounding.tolerance(rounding.coarsest_epsilon(dtypes, engine.device))
+    coarse = tf32.may_run(engine.device, engine.task.model.modules())
+    allowed = rounding.tolerance(rounding.coarsest_epsilon(dtypes, tf32=coarse))
     without, with_it = min(times[::2]), min(times[1::2])
     repays = without > _WORTH_COMPILING * with_it and (without - with_it) * bench.steps > price
     if not (repays and max(errors_between(expected, found).values()) <= allowed):

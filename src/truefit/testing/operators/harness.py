@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truefit.core import randomness, rounding
+from truefit.core import randomness, rounding, tf32
 from truefit.core.arguments import flag, positive_number, whole_number
 from truefit.core.devices import PRECISIONS, resolve_device
 from truefit.core.errors import ConfigError
@@ -70,7 +70,7 @@ def op_harness(
         trial, expected = _plain_run(Trial(original, inputs, frozenset(), inference, seed), plain)
         if expected.drew and (plan.micro_batch or device.type != "cpu"):  # pieces and other devices draw otherwise
             trial, expected = _plain_run(replace(trial, quiet=True), plain)
-        epsilon = _epsilon(expected, plan, device)
+        epsilon = _epsilon(expected, plan, tf32.may_run(device, op.modules() if isinstance(op, nn.Module) else None))
         tolerance = tolerance or rounding.tolerance(epsilon)
         if fault := shared_fault(trial, plain, expected, tolerance) or _unpaired(original, second):
             raise AssertionError(fault)
@@ -130,10 +130,10 @@ def _plain_run(trial: Trial, plain: Plan) -> tuple[Trial, Result]:
     return best
 
 
-def _epsilon(result: Result, plan: Plan, device: torch.device) -> float:
+def _epsilon(result: Result, plan: Plan, coarse: bool) -> float:
     dtypes = [value.dtype for value in result.values.values() if isinstance(value, Tensor) and is_real(value)]
     dtypes += [PRECISIONS[plan.precision]] if plan.precision else []
-    return rounding.coarsest_epsilon(dtypes or [torch.float64], device)
+    return rounding.coarsest_epsilon(dtypes or [torch.float64], tf32=coarse)
 
 
 def _unpaired(original: Subject, second: Subject) -> str | None:

@@ -13,12 +13,12 @@ from truefit.core import randomness
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch
 from truefit.core.errors import BudgetError, ConfigError, TruefitWarning
+from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.recipe.course import Course
 from truefit.core.recipe.steps import attached
 from truefit.core.task import Task
 from truefit.data.source import Source
-from truefit.engine.failures import is_out_of_memory
 from truefit.engine.forecast import is_surely_small
 from truefit.memory import gauge, heap
 from truefit.planner.steward import Steward

@@ -63,8 +63,8 @@ class Rehearsal:
 def rehearsal(task: Task, plan: Plan, device: torch.device, course: Course) -> Iterator[Rehearsal]:
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a Shelf."""
     course = replace(course)
-    with untouched(task, device), following(task, course), ExitStack() as stack:
-        optimizer = stack.enter_context(_optimizer_to_spend(task))
+    with untouched(task, device) as follow, following(task, course), ExitStack() as stack:
+        optimizer = follow(stack.enter_context(_optimizer_to_spend(task)))
         engine = Engine(task, plan, device, optimizer=optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])

@@ -5,7 +5,9 @@ import re
 import torch
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|CUBLAS_STATUS_ALLOC_FAILED|std::bad_alloc", re.IGNORECASE
+    r"out of memory|can't allocate memory|not enough memory|std::bad_alloc|Invalid buffer size"
+    r"|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|CUDNN_STATUS_\w+_ALLOCATION_FAILED",
+    re.IGNORECASE,
 )
 _SHAPE = re.compile(
     r"shape|\bsizes?\b|batch_size|dimension|out of (range|bounds)|more than 1 value|indices in 'edge", re.IGNORECASE
