@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test test-gpu lint format
 
 demo: .venv/.base
 	$(BIN)/truefit demo
 
+# A process for each core. The tests outside tests/cuda expect device="auto" to be the CPU.
 test: .venv/.dev
-	$(BIN)/pytest -q -rfEs
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 8 --dist loadfile
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -q -rfEs tests/cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

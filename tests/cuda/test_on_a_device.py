@@ -1,4 +1,4 @@
-"""Parity, the budget, fp16 and resuming on a GPU. Each test also runs on the CPU, which keeps its own logic checked."""
+"""Parity, the budget, fp16 and resuming on the best device there is, which may be the CPU."""
 
 import pytest
 import torch
@@ -19,16 +19,8 @@ from tests.support import (
     token_loss,
 )
 from truefit import BudgetError, Callback, Plan, verify
-from truefit.core.devices import resolve_device
 from truefit.core.uploads import pinned, upload
 from truefit.memory import gauge, heap
-
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_a_gpu)])
-def device(request):
-    return resolve_device(request.param)
 
 
 class Outputs(Callback):
@@ -59,9 +51,8 @@ def test_batches_loaded_ahead_train_as_in_a_plain_loop_on_the_cpu(device, plan):
     assert_trains_like_plain_loop(make_task(data=points(30)), plan, device=device)
 
 
-@needs_a_gpu
-def test_copies_that_overlap_arrive_whole_and_are_not_overwritten():
-    device, sums = resolve_device("cuda"), []
+def test_copies_that_overlap_arrive_whole_and_are_not_overwritten(cuda):
+    device, sums = cuda, []
     busy = torch.ones(2048, 2048, device=device)
     for number in range(8):
         host = pinned(torch.full((2**20,), float(number), dtype=torch.float64))
@@ -93,7 +84,7 @@ def test_verify_passes_a_split_and_fails_one_that_mixes_rows(device, precision):
 def test_a_budget_that_a_plain_loop_exceeds_is_kept(device):
     task = make_task(hungry(), points(100), batch_size=100)  # a plain update holds 320 MB
     _, losses = plain_loop(task)
-    fit(make_task(), memory="100GB", device=device)  # loads what a first run loads
+    fit(make_task(), memory=gauge.used(device) + 10**9, device=device)  # loads what a first run loads
     heap.release(device, collect=True)
     budget = gauge.used(device) + 150_000_000
     with pytest.raises(BudgetError):
