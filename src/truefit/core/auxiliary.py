@@ -33,6 +33,11 @@ def registries(model: nn.Module) -> dict[str, Registry]:
     return {path: _registries[module] for path, module in model.named_modules() if module in _registries}
 
 
+def all_registries() -> WeakKeyDictionary[nn.Module, Registry]:
+    """The live table, for a snapshot."""
+    return _registries
+
+
 def clear(model: nn.Module) -> None:
     for module in model.modules():
         _registries.pop(module, None)

@@ -46,6 +46,12 @@ class RandomState(NamedTuple):
         same_numpy = all(map(np.array_equal, self.numpy, earlier.numpy))
         return self.python != earlier.python or not same_numpy
 
+    def torch_draws_since(self) -> bool:
+        """Whether the device's generator has moved since this state."""
+        if self.accelerator is None:
+            return not torch.equal(self.host, torch.get_rng_state())
+        return not torch.equal(self.accelerator, torch.get_device_module(self.device).get_rng_state(self.device))
+
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

@@ -1,9 +1,9 @@
 """Snapshots of what running a model can change, so that it can be put back."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from truefit.core import randomness, tree
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
+from truefit.core.outside import Outside
 from truefit.core.placement import Follow, placed
 from truefit.core.task import Task, roots_of
 from truefit.core.torch_private import (
@@ -19,6 +20,7 @@ from truefit.core.torch_private import (
     TorchDispatchMode,
     modes_off,
     own_buffers,
+    own_tables,
     written_arguments,
 )
 
@@ -141,7 +143,10 @@ class Attributes:
 
 
 class Snapshot:
-    """What a forward pass may change: buffers and random state, and attributes if asked."""
+    """What a forward pass may change: buffers and random state, and attributes and the state `outside` if asked.
+
+    Hooks and children go with the attributes, since a flag often says that they have been added.
+    """
 
     def __init__(
         self,
@@ -149,17 +154,51 @@ class Snapshot:
         device: torch.device,
         *,
         attributes: bool = False,
+        outside: Sequence[Outside] = (),
         recorder: randomness.Recorder | None = None,
     ) -> None:
-        self.buffers = Buffers(modules)
+        self.buffers, self.outside = Buffers(modules), outside
         self.random = (recorder or randomness.RandomState).capture(device)
-        self._attributes = Attributes(modules) if attributes else None
+        self.attributes = Attributes(modules if attributes else ())
+        self._tables = [
+            (table, dict(table)) for module in (modules if attributes else ()) for table in own_tables(module)
+        ]
+
+    @classmethod
+    def of(cls, task: Task, device: torch.device) -> Self:
+        """All that the Task's code can be seen to change."""
+        modules = modules_of(task)
+        return cls(modules, device, attributes=True, outside=outside_of(task, modules))
+
+    def has_other_tables(self) -> bool:
+        """Whether a hook, a child or a tensor has been added to a module, or taken from it."""
+        return any(table.keys() != saved.keys() for table, saved in self._tables)
 
     def restore(self) -> None:
+        for table, saved in self._tables:
+            if table.keys() != saved.keys():
+                table.clear()
+                table.update(saved)
         self.buffers.restore()
+        self.attributes.restore()
+        for outside in self.outside:
+            outside.restore()
         self.random.restore()
-        if self._attributes is not None:
-            self._attributes.restore()
+
+
+def outside_of(task: Task, modules: list[nn.Module]) -> tuple[Outside, Outside]:
+    """What the step or the loss reaches beside the modules, and what the modules' own code does."""
+    return Outside([task.step, task.loss], modules), reached_by(modules)
+
+
+def reached_by(modules: list[nn.Module], data: Any = None, others: Iterable[Any] = ()) -> Outside:
+    held = [value for module in modules for value in _attributes(module).values() if _may_hold_state(value)]
+    return Outside([*dict.fromkeys(map(type, modules)), *held, *others], modules, data=data)
+
+
+def _may_hold_state(value: Any) -> bool:
+    """Beyond what `Attributes` keeps."""
+    return type(value) not in tree.ATOMS and not isinstance(value, Tensor | list | dict | tuple | torch.Generator)
 
 
 def modules_of(task: Task) -> list[nn.Module]:
@@ -217,7 +256,7 @@ def untouched(task: Task, device: torch.device) -> Iterator[Follow]:
     modules = modules_of(task)
     parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
     with gradients_aside(parameters), placed(task, device) as follow, modes_kept(modules), torch.enable_grad():
-        snapshot = Snapshot(modules, device, attributes=True)
+        snapshot = Snapshot.of(task, device)
         try:
             if not task.model.training:
                 task.model.train()

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["TorchDispatchMode"]
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MODULE_TABLES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 # About half the operators of a pass. Their result is always their argument's memory, so who watches memory skips them.
 PURE_VIEWS = frozenset(
     getattr(torch.ops.aten, name).default for name in ("detach", "view", "t", "expand", "permute", "unsqueeze")
@@ -25,6 +26,31 @@ _SPARE_KEY = "CustomRNGKeyId"
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's live table of buffers. Writing to it runs no hook."""
     return module._buffers
+
+
+def own_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The module's live tables of hooks, children, parameters and buffers."""
+    return [table for name in _MODULE_TABLES if isinstance(table := vars(module).get(name), dict)]
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def in_function_transform() -> bool:
+    """Whether this runs under `vmap`, `grad` or the like."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def version(tensor: Tensor) -> int:
@@ -38,6 +64,13 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of those that were left out."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
@@ -54,6 +87,11 @@ def function_modes_off() -> AbstractContextManager[Any]:
 
 def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def eager() -> AbstractContextManager[Any]:
+    """A compiled model would hide its operators."""
+    return torch.compiler.set_stance("force_eager") if compiler_loaded() else nullcontext()
 
 
 def has_cpp_compiler() -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -10,9 +11,10 @@ from torch.optim import Optimizer
 
 from truefit.core.batch import Batch
 from truefit.core.errors import NonFiniteError, PlanError
+from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.randomness import Recorder
-from truefit.core.state import Snapshot, modules_of
+from truefit.core.state import Snapshot, modules_of, outside_of, weights_guarded
 from truefit.core.structure import find_blocks
 from truefit.core.task import Task, build_optimizer, outside_parameters
 from truefit.engine import kernels
@@ -23,13 +25,18 @@ from truefit.engine.objective import Objective
 from truefit.engine.recompute import InputChanged, Recomputer
 from truefit.engine.scaling import LossScale
 from truefit.engine.schedule import Schedule
+from truefit.engine.split.calls import SplitCalls
 from truefit.engine.split.formula import has_no_target
-from truefit.engine.split.method import Method, Observer
+from truefit.engine.split.method import Observer
 from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.study import Room
 from truefit.engine.split.trimming import CannotTrim, Trimmer, may_be_from_trimming
 from truefit.parallel.crew import ALONE, Again, Crew
 from truefit.parallel.layout import stages_of_blocks
 from truefit.parallel.optimizers import fit_to_share, hooks_watched
+
+WHOLE = "whole batches"
+_FEWEST_FOR_CALLS = 6
 
 
 class Engine:
@@ -39,6 +46,8 @@ class Engine:
         steps: the updates made so far.
         checked: whether the last one was among those at which the Engine checks itself.
         batch_size: the samples in a full batch, if it has been told. A shorter one is not compiled.
+        budget: the bytes that its checks must stay within, if any have been stated. It counts from the next `use`.
+        way: how the last batch was split, and why.
     """
 
     def __init__(
@@ -50,6 +59,7 @@ class Engine:
         optimizer: Optimizer | None = None,
         crew: Crew = ALONE,
         sized: bool = False,
+        budget: int | None = None,
     ) -> None:
         """With no `total_steps` there is no scheduler. With no `optimizer`, the Task's is built."""
         self.task, self.device, self.crew = task, device, crew
@@ -63,6 +73,7 @@ class Engine:
                 parameter.data.copy_(crew.gather(parameter.data)[0])
         self.scale = LossScale()
         self.steps, self.checked, self.batch_size = 0, False, 0
+        self.budget, self.way, self._is_stateful = budget, WHOLE, False
         self._modules, self._recorder = modules_of(task), Recorder()
         self._recomputer = Recomputer(task.model, device)
         self.use(plan, sized=sized)
@@ -100,10 +111,11 @@ class Engine:
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self._is_spread = plan, plan.is_spread
         self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
-        self._evaluator = Evaluator(self.task, plan, self.device, self.crew, self._kernels)
-        self.splitter = Splitter(self._objective, plan)
+        room = Room(self.device, self.budget)
+        self._evaluator = Evaluator(self.task, plan, self.device, self.crew, self._kernels, room)
+        self.splitter = Splitter(self._objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
-        self._first_step = self.steps + 1
+        self._first_step, self.way = self.steps + 1, WHOLE
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model, the optimizer and the generators."""
@@ -129,7 +141,7 @@ class Engine:
 
     def twin(self, plan: Plan) -> "Engine":
         """An Engine for probes, whose trials leave this one's checks and scale as they are."""
-        return Engine(self.task, plan, self.device, optimizer=self.optimizer, sized=True)
+        return Engine(self.task, plan, self.device, optimizer=self.optimizer, sized=True, budget=self.budget)
 
     def update(self, batch: Batch) -> float | None:
         """One update. Returns its loss, or None if the batch has no target and nothing was done."""
@@ -139,13 +151,13 @@ class Engine:
         return loss
 
     def compute(self, batch: Batch) -> float | None:
-        """Leaves the batch's gradient in `.grad`. If it fails, buffers and random state are as before."""
+        """Leaves the batch's gradient in `.grad`. If it fails, all that the step has changed is as before."""
         step = self.steps + 1
         check = self.checked = step & (step - 1) == 0 or step == self._first_step
         self.splitter.begin(check=check)
         if check:
             batch = self.crew.whole(batch, compare=True)
-        start = Snapshot(self._modules, self.device, recorder=self._recorder)
+        start = self._snapshot(check)
         try:
             while True:
                 self.gradients.clear()
@@ -161,6 +173,8 @@ class Engine:
         if loss is None:
             self.gradients.clear()
             start.buffers.restore()
+        if check and not self._is_stateful:
+            self._is_stateful = any(start.attributes.changed()) or any(each.changes() for each in start.outside)
         return loss
 
     def apply(self) -> None:
@@ -193,16 +207,19 @@ class Engine:
             return False
         return True
 
-    def choose_method(self, batch: Batch, size: int) -> Method:
-        """How the batch would be split into pieces of `size` rows, found on a few of them. It may be refused."""
+    def choose_way(self, batch: Batch, size: int) -> Splitter:
+        """Finds how the batch would be split into pieces of `size` rows, on a few of them. It may be refused."""
         while True:
             try:
                 with torch.enable_grad(), self._kernels.applied(), self._recomputer.applied(audit=False):
+                    if self.splitter.calls is not None:
+                        self._find_calls(batch, size)
+                        return self.splitter
                     self.splitter.check_if_due(batch, batch.split(size), self.gradients)
                     if self.plan.check_rows == 1:  # what can be seen in single rows
                         pair = batch.take(slice(2))
                         self.splitter.method.forward(pair, pair.split(1), Observer())
-                return self.splitter.method
+                return self.splitter
             except InputChanged:
                 self._recomputer.copy_inputs = True
             except Exception as error:
@@ -222,6 +239,33 @@ class Engine:
         """`metrics` are those of the epoch's validation, if it had one."""
         self._schedule.after_epoch(metrics)
 
+    def _snapshot(self, check: bool) -> Snapshot:
+        """A step that has been seen to change nothing is spared most of it."""
+        in_full = check or self._is_stateful or self.splitter.calls is not None
+        outside = (
+            outside_of(self.task, self._modules) if in_full or self.plan.micro_batch or self.plan.limits_graphs else ()
+        )
+        return Snapshot(self._modules, self.device, attributes=in_full, outside=outside, recorder=self._recorder)
+
+    def _find_calls(self, batch: Batch, size: int) -> None:
+        """On a few micro-batches, whose rows may have to come in pairs, or be all there are."""
+        few = batch.take(slice(_FEWEST_FOR_CALLS))
+        for sample in (few, batch):
+            start = Snapshot.of(self.task, self.device)
+            try:
+                with (
+                    weights_guarded(self.task.model),
+                    self.splitter.splitting_calls(sample.rows, min(size, few.rows - 1)),
+                ):
+                    self._objective.run(sample)
+                break
+            except Exception as error:
+                if sample is batch or is_out_of_memory(error) or isinstance(error, Again):
+                    raise
+            finally:
+                start.restore()
+        self.splitter.require_a_split_call()
+
     def _step(self) -> None:
         if self.plan.fused:
             kernels.fused_step(self.optimizer)
@@ -231,23 +275,32 @@ class Engine:
     def _attempt(self, batch: Batch, start: Snapshot, check: bool) -> tuple[bool, float | None]:
         """Tries for the gradient. False says that something has been adjusted, and the attempt is to be repeated."""
         scale = self.scale.value if self.plan.precision == "fp16" else 1.0
-        pieces, trimmed = self.crew.deal(batch, self.plan), None
+        splitter, trimmed, is_whole = self.splitter, None, False
+        by_calls = splitter.calls is not None and batch.is_split_by(self.plan)
         try:
-            compiles = len(pieces) == 1 and (batch.samples or math.inf) >= self.batch_size
+            pieces = [batch] if by_calls else self.crew.deal(batch, self.plan)
+            is_whole = len(pieces) == 1 and not by_calls
+            compiles = is_whole and (batch.samples or math.inf) >= self.batch_size
             with torch.enable_grad(), self._compiler.applied(compiles), self._recomputer.applied(audit=check):
-                if len(pieces) == 1:
+                if self.plan.trim and not is_whole:
+                    trimmed = self._trimmer.pieces(batch, self.gradients, scale, due=check)
+                if is_whole:
                     loss = self._whole(pieces[0], start, scale)
+                elif by_calls:
+                    with splitter.splitting_calls(batch.rows, self.plan.micro_batch or batch.rows) as calls:
+                        loss = self._whole(batch, start, scale, calls)
                 else:
-                    if self.plan.trim:
-                        trimmed = self._trimmer.pieces(batch, self.gradients, scale, due=check)
                     if not trimmed:
-                        self.splitter.check_if_due(batch, pieces, self.gradients, scale)
-                    loss = self.splitter.method.backward(batch, trimmed or pieces, self.gradients, scale)
+                        splitter.check_if_due(batch, pieces, self.gradients, scale)
+                    with splitter.accumulating(trimmed or pieces, start):
+                        loss = splitter.method.backward(batch, trimmed or pieces, self.gradients, scale)
+            if not is_whole:
+                self.way = splitter.way
         except InputChanged:
             self._recomputer.copy_inputs = True
             return False, None
         except Exception as error:
-            if len(pieces) == 1 and not isinstance(error, Again):
+            if is_whole and not isinstance(error, Again):
                 raise
             if trimmed and may_be_from_trimming(error):
                 raise CannotTrim(getattr(error, "cause", f"the model fails on shorter rows ({error})")) from error
@@ -264,9 +317,11 @@ class Engine:
         self.gradients.multiply(1 / scale)
         return True, loss
 
-    def _whole(self, batch: Batch, start: Snapshot, scale: float) -> float | None:
+    def _whole(self, batch: Batch, start: Snapshot, scale: float, calls: SplitCalls | None = None) -> float | None:
         def visit(piece: Batch) -> float | None:
             outcome = self._objective.run(piece)
+            if calls is not None:
+                self.splitter.require_a_split_call()
             if outcome.count is not None and outcome.count == 0:
                 return None
             loss = outcome.loss()
@@ -274,7 +329,8 @@ class Engine:
             if (loss.requires_grad and not loss.is_cpu) or not math.isnan(loss.item()):
                 if not loss.requires_grad:
                     raise no_gradient_error()
-                (loss if scale == 1 else loss * scale).backward()
+                with nullcontext() if calls is None else calls.backwards():
+                    (loss if scale == 1 else loss * scale).backward()
             return loss.item()
 
         value = self.crew.run(batch, visit, backward=self.gradients.add)

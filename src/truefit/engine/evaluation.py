@@ -20,17 +20,18 @@ from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula, Growth, Tally, has_no_target
 from truefit.engine.split.method import Observer
 from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.study import Room
 from truefit.engine.split.terms import ByTerms
 from truefit.parallel.crew import Again, Crew
 
 
 class Evaluator:
-    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew, kernels: Kernels) -> None:
+    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew, kernels: Kernels, room: Room) -> None:
         self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), crew=crew)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
         self._plan, self._kernels = plan, kernels
-        self.splitter = Splitter(self._objective, plan)
+        self.splitter = Splitter(self._objective, plan, room)
         self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, crew)
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
@@ -65,14 +66,19 @@ class Evaluator:
             return totals.read(outcome), formula, None if not math.isfinite(loss) and has_no_target(formula) else loss
 
         crew = self._objective.crew
-        if len(pieces := crew.deal(batch, self._plan)) == 1:
+        totals.splitting = True
+        if self.splitter.calls is not None:
+            with self.splitter.splitting_calls(batch.rows, self._plan.micro_batch or batch.rows):
+                reading, formula, loss = whole(batch)
+            totals.add(reading, formula)
+        elif len(pieces := crew.deal(batch, self._plan)) == 1:
+            totals.splitting = False
             reading, formula, loss = crew.run(pieces[0], whole)
             totals.add(reading, formula)
         else:
-            totals.splitting = True
             self.splitter.check_if_due(batch, pieces, None)
             loss = self.splitter.method.forward(batch, pieces, totals)
-            totals.splitting = False
+        totals.splitting = False
         totals.end_batch(batch, loss)
 
 

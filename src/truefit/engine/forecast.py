@@ -19,6 +19,7 @@ from truefit.engine.kernels import chunks_validation
 from truefit.engine.probes import Prober, Traces
 from truefit.engine.products import Products, working_bytes
 from truefit.engine.split.splitter import rows_to_check
+from truefit.engine.split.study import Room
 from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
 from truefit.memory.graph_trace import GraphTraces, Load
@@ -52,6 +53,7 @@ class Forecast:
 
     Attributes:
         two_passes: whether a split batch has all its outputs in memory at once.
+        split_calls: the modules whose calls are split, if the rest of the step runs on the whole batch.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Forecast:
         """`uncap` lets the allocator exceed the budget."""
         self._uncap = uncap
         self.budget, self.demands = budget, list[Demand]()
-        self.two_passes = False
+        self.two_passes, self.split_calls = False, set[nn.Module]()
         self.sources = sources
         self._engine, self._device = engine, engine.device
         self._prober = Prober(engine, self._room)
@@ -85,6 +87,11 @@ class Forecast:
     def rows_are_alike(self) -> bool:
         """Whether those of all training batches that it has seen have one size."""
         return len(self._row_sizes) == 1
+
+    @property
+    def runs_twice(self) -> bool:
+        """Whether a split batch goes forwards twice."""
+        return self.two_passes or bool(self.split_calls)
 
     def largest(self) -> Demand:
         """That of training, if there is any."""
@@ -112,8 +119,11 @@ class Forecast:
         """The runtime's share is measured anew. `also_held` is the bytes of batches that the caller has in hand."""
         self._runtime, self._also_held = None, also_held
 
-    def trace(self, demand: Demand, plan: Plan, rows: int | Load) -> Trace | None:
-        """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told."""
+    def trace(self, demand: Demand, plan: Plan, rows: int | Load, *, between_calls: bool = False) -> Trace | None:
+        """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told.
+
+        `between_calls` leaves out what split calls allocate for themselves.
+        """
         probed = Plan(precision=plan.precision)
         if not demand.validation:
             probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last, im2col=plan.im2col)
@@ -123,7 +133,8 @@ class Forecast:
             and (not demand.validation or chunks_validation(self._engine.task))
         ):
             probed = replace(probed, chunked_loss=True)
-        key = (demand, repr(probed))
+        key = (demand, repr(probed) + " between calls" * between_calls)
+        self._prober.hidden = self.split_calls if between_calls else set()
         if demand.graphs is not None:
             if key not in self._graph_traces:
                 self._graph_traces[key], self._runtime = self._prober.trace_graphs(demand, probed), None
@@ -202,6 +213,13 @@ class Forecast:
                 loss = whole.live()[start : end + 1] if end > start else whole.live()[start:]
                 phases.append(_Phase(0, 2 * whole.output[0] + loss.max() - loss[0], 0))
                 live = live + 3 * whole.output[0]
+            if split and self.split_calls:
+                if (between := self.trace(demand, plan, rows, between_calls=True)) is None:
+                    return None
+                live = live + between.peak()
+            if split and self._device.type == "cpu" and not (plan.trim or demand.validation or demand.graphs):
+                kept, at_once = trace.drawn * rows / min(plan.micro_batch or rows, rows)
+                live = live + min(kept, Room(self._device, self.budget).for_masks()) + at_once
             at = int((live + gradients).argmax())
             phases += [_Phase(gradients[at], live[at], self._holes(trace, plan, split)), _Phase(gradients[-1], 0, 0)]
         return phases

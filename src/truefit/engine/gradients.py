@@ -99,15 +99,17 @@ class Gradients:
 
 def parameters_under(tensor: Tensor) -> set[Tensor]:
     """The parameters that a backward pass from the tensor would reach."""
-    found, seen = set(), set()
-    stack: list[Any] = [tensor.grad_fn]
+    variables = (getattr(node, "variable", None) for node in nodes_under(tensor))
+    return {variable for variable in variables if isinstance(variable, nn.Parameter)}
+
+
+def nodes_under(tensor: Tensor) -> set[Any]:
+    seen, stack = set[Any](), list[Any]([tensor.grad_fn])
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [child for child, _ in node.next_functions]
-            if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
-                found.add(variable)
-    return set(found)
+    return seen
 
 
 def _one_for(parameters: list[Tensor]) -> Tensor | None:

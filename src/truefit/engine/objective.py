@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -16,6 +16,7 @@ from truefit.core.errors import ConfigError, DataError
 from truefit.core.task import Task
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import Formula
+from truefit.engine.split.sites import Site
 from truefit.engine.split.watch import Watch
 from truefit.parallel.crew import ALONE, Crew
 
@@ -46,6 +47,7 @@ class Objective:
     keep_output: bool = False
     strict: bool = True  # whether a `loss` is watched with nothing taken on trust
     crew: Crew = ALONE
+    sites: set[Site] = field(default_factory=set)  # the torch calls that have been watched
 
     def computing(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)
@@ -55,6 +57,16 @@ class Objective:
         with self.computing():
             return self._run(batch.on(self.device), None)
 
+    def run_on(self, data: Any) -> Outcome:
+        """The same on data that is in place, inside `computing`."""
+        return self._run(data, None)
+
+    def run_model(self, data: Any) -> Any:
+        """So much of that as comes before a `loss`: the model's output, and the terms that it has registered."""
+        with auxiliary.LossTerms(self.task.model) as terms:
+            output = self._output(self.pair(data)[0], None, True, data)
+        return output, auxiliary.added(terms)
+
     def watch(
         self, batch: Batch, *, tolerant: bool, trust_total: bool = False, counts: Counts | None = None
     ) -> tuple[Outcome, Formula]:
@@ -63,6 +75,7 @@ class Objective:
         watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
         with self.computing(), self.crew.watched_by(watch), watch.active():
             outcome = self._run(data, watch, tolerant)
+        self.sites |= watch.sites
         return outcome, watch.formula(outcome.total, outcome.count, outcome.registered, trust_total=trust_total)
 
     def watch_model(self, batch: Batch, *, tolerant: bool) -> tuple[Any, Watch, Formula | None]:
@@ -73,6 +86,7 @@ class Objective:
             with auxiliary.LossTerms(self.task.model) as terms:
                 output = self._output(inputs, watch, tolerant, batch.data)
             registered = auxiliary.added(terms)
+        self.sites |= watch.sites
         return output, watch, None if registered is None else watch.formula_of_terms(registered)
 
     def loss_of(self, output: Any, target: Any) -> Tensor:

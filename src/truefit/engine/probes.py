@@ -3,23 +3,32 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from truefit.core import tree
 from truefit.core.batch import Batch
+from truefit.core.errors import TruefitError
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.graph_sizes import NODES
 from truefit.core.plan import Plan
-from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
+from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
+from truefit.engine.split.call_parts import map_output
 from truefit.memory import heap
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.trace import Trace, extend
 
-_FEW_ROWS = (1, 2, 3)
+_FEW_ROWS, _MORE_ROWS = (1, 2, 3), (4, 6, 8)
 _ROWS_WHERE_SQUARES_MATTER = 128
 
 
@@ -35,11 +44,16 @@ class Traces:
 
 
 class Prober:
-    """Real passes are the rule: they work for every model, and leave no fake tensor in a cache of the user's."""
+    """Real passes are the rule: they work for every model, and leave no fake tensor in a cache of the user's.
+
+    Attributes:
+        hidden: modules whose calls show in a trace with their arguments and results alone.
+    """
 
     def __init__(self, engine: Engine, room: Callable[[], float], least_room: float = 0) -> None:
         """`least_room` is granted to the smallest pass that works, and only if it cannot be faked."""
         self._engine, self._room, self._least_room = engine, room, least_room
+        self.hidden: set[nn.Module] = set()
 
     def trace(self, demand: Demand, plan: Plan, *, expected: float = 0) -> Traces:
         """`expected` is what one row may take, if something is known of it."""
@@ -53,7 +67,7 @@ class Prober:
                 if is_out_of_memory(error):
                     traces.too_many = rows
                     return traces
-                if rows == demand.rows or not is_about_shapes(error):
+                if rows == demand.rows or isinstance(error, TruefitError):  # any other may be for want of rows
                     raise
             else:
                 if trace is None:
@@ -111,6 +125,8 @@ class Prober:
             and not found.get(1, found[3]).same_course(found[3])
         ):
             yield 4
+        elif len(found) < len(_FEW_ROWS):  # the rows may have to come in pairs
+            yield from (rows for rows in _MORE_ROWS if rows <= demand.rows and len(found) < len(_FEW_ROWS))
 
     def _trace(
         self, engine: Engine, demand: Demand, piece: Batch, expected: float | None, *, first: bool
@@ -125,7 +141,7 @@ class Prober:
 
     def _real(self, engine: Engine, piece: Batch, demand: Demand, room: float) -> Trace | None:
         try:
-            return _record(engine, piece, backward=not demand.validation, limit=room)
+            return _record(engine, piece, self.hidden, backward=not demand.validation, limit=room)
         except OverLimit:
             pass
         heap.release(engine.device, collect=True)
@@ -135,7 +151,7 @@ class Prober:
         if engine.plan.chunked_loss:  # the chunks depend on the labels' values
             return None
         try:
-            return _record(engine, piece, backward=not demand.validation, limit=None)
+            return _record(engine, piece, self.hidden, backward=not demand.validation, limit=None)
         except Exception:  # code that reads values cannot be faked, and fails in many ways
             return None
 
@@ -144,7 +160,7 @@ class Prober:
 def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
     """A pass that leaves buffers, attributes, modes, random state and gradients as they were, and warns of nothing."""
     modules = modules_of(engine.task)
-    start = Snapshot(modules, engine.device, attributes=True)
+    start = Snapshot.of(engine.task, engine.device)
     modes = [module.training for module in modules]
     bound = [(parameter, parameter.data) for parameter in engine.task.model.parameters()]
     try:
@@ -162,7 +178,28 @@ def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
             module.training = mode
 
 
-def _record(engine: Engine, piece: Batch, *, backward: bool, limit: float | None) -> Trace:
+@contextmanager
+def _calls_hidden(modules: set[nn.Module], ledger: Ledger) -> Iterator[None]:
+    """As around a split call: its arguments are copied and kept, and its results are there twice as they are joined."""
+    kept: list[Any] = []
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.split(len(tensor))[0].clone() if is_dense(tensor) and tensor.ndim and len(tensor) else tensor
+
+    def call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree.map_tensors(copied, (args, kwargs))
+        kept.append((args, kwargs) if torch.is_grad_enabled() else None)
+        with ledger.hiding():
+            output = forward(*args, **kwargs)
+        return map_output(Tensor.clone, map_output(Tensor.clone, output))
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(forward_replaced(module, wraps(module.forward)(partial(call, module.forward))))
+        yield
+
+
+def _record(engine: Engine, piece: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None) -> Trace:
     """With no `limit`, the tensors are fake."""
     model = engine.task.model
     while True:
@@ -172,6 +209,7 @@ def _record(engine: Engine, piece: Batch, *, backward: bool, limit: float | None
             faked() if limit is None else weights_guarded(model),
             nullcontext() if limit is None else heap.set_to(engine.device, "lean"),
             ledger.following(model, engine.gradients.parameters.values()),
+            _calls_hidden(hidden, ledger),
         ):
             if engine.rehearse(piece, backward=backward, audit=limit is not None):
                 return ledger.trace()

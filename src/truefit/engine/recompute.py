@@ -60,7 +60,8 @@ class Recomputer:
     def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], shared: "_Shared") -> Callable[..., Any]:
         @functools.wraps(forward)
         def recomputed(*args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
+            # Function transforms bear no checkpoint.
+            if not torch.is_grad_enabled() or torch_private.in_function_transform():
                 return forward(*args, **kwargs)
             with torch_private.function_modes_off():
                 call = _Call(name, block, forward, (args, kwargs), self._device, shared, self.copy_inputs)

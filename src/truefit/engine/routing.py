@@ -54,7 +54,7 @@ def find_route(objective: Objective, originals: Originals, demand: Demand) -> tu
 def quiet_trial(objective: Objective, *, validation: bool) -> Iterator[Quiet]:
     """A pass with randomness off, that leaves no trace."""
     modules = modules_of(objective.task)
-    start = Snapshot(modules, objective.device, attributes=True)
+    start = Snapshot.of(objective.task, objective.device)
     try:
         with modes_kept(modules), torch.set_grad_enabled(not validation), weights_guarded(objective.task.model):
             if validation:

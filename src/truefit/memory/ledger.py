@@ -17,13 +17,16 @@ from truefit.core.torch_private import (
     argument_names,
     function_modes_off,
     in_backward,
+    next_node_number,
     operator_name,
+    running_node_number,
     storages,
     written_arguments,
 )
 from truefit.memory.costs import bytes_of, flops_of, scratch_of, traffic_of
 from truefit.memory.trace import Trace
 
+_DRAWS = ("bernoulli", "rand", "uniform", "normal", "exponential")
 _NEAR = 8  # times the largest allocation so far
 
 
@@ -45,6 +48,8 @@ class Ledger(TorchDispatchMode):
         self._traffic: list[float] = []
         self._gradients: dict[Tensor, tuple[int, int]] = {}
         self._output, self._loss_span = 0, (0, 0)
+        self._drawn, self._hidden, self._hiding = [0.0, 0.0], set[int](), 0
+        self._hidden_nodes: list[range] = []
         self._costs: dict[Hashable, int | None] = {}
 
     @contextmanager
@@ -59,6 +64,16 @@ class Ledger(TorchDispatchMode):
             with self:
                 yield
 
+    @contextmanager
+    def hiding(self) -> Iterator[None]:
+        """What is allocated inside, and in the backward pass of that, has no size in the Trace."""
+        first, self._hiding = next_node_number(), self._hiding + 1
+        try:
+            yield
+        finally:
+            self._hiding -= 1
+            self._hidden_nodes.append(range(first, next_node_number()))
+
     def trace(self) -> Trace:
         end = len(self._flops)
         complete = np.zeros(end + 1)
@@ -67,11 +82,12 @@ class Ledger(TorchDispatchMode):
         return Trace(
             born=np.array(self._born, dtype=np.int64),
             freed=np.array([end + 1 if freed is None else freed for freed in self._freed], dtype=np.int64),
-            size=np.array(self._sizes, dtype=np.float64),
+            size=np.array([0 if n in self._hidden else size for n, size in enumerate(self._sizes)], dtype=np.float64),
             flops=np.array(self._flops, dtype=np.float64),
             traffic=np.array(self._traffic, dtype=np.float64),
             gradients=complete.cumsum(),
             output=np.array([self._output], dtype=np.float64),
+            drawn=np.array(self._drawn),
             loss_span=self._loss_span,
         )
 
@@ -97,7 +113,10 @@ class Ledger(TorchDispatchMode):
                 self._resize(self._open[id(storage)][0], storage.nbytes())
             elif id(storage) not in known:
                 self._allocate(storage, position + in_place)
+        if name.startswith(_DRAWS) and not in_backward():
+            self._note_draw(name, outputs[0])
         if scratch := scratch_of(name, inputs, outputs):
+            self._hide_next()
             self._born.append(position)
             self._freed.append(position + 1)
             self._sizes.append(scratch)
@@ -124,11 +143,24 @@ class Ledger(TorchDispatchMode):
             self._live -= self._sizes[number]
             del self._open[key]
 
+        self._hide_next()
         self._born.append(position)
         self._freed.append(None)
         self._sizes.append(0)
         self._open[key] = (number, weakref.ref(storage, free))
         self._resize(number, storage.nbytes())
+
+    def _hide_next(self) -> None:
+        node = running_node_number() if self._hidden_nodes else None
+        if self._hiding or (node is not None and any(node in nodes for nodes in self._hidden_nodes)):
+            self._hidden.add(len(self._sizes))
+
+    def _note_draw(self, name: str, result: Tensor) -> None:
+        is_mask = name == "bernoulli_"
+        size = result.numel() if is_mask else bytes_of(result)
+        self._drawn[0] += size / 8 if is_mask else size
+        if not (is_mask and result.is_contiguous()):
+            self._drawn[1] = max(self._drawn[1], size)
 
     def _resize(self, number: int, size: int) -> None:
         if size > self._sizes[number]:

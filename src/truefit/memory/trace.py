@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int64]
 Amounts = NDArray[np.float64]
 
-GROWING = ("size", "flops", "traffic", "output")
+GROWING = ("size", "flops", "traffic", "output", "drawn")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Trace:
         traffic: the bytes that it read and wrote.
         gradients: the bytes of the parameters' gradients that were complete before it, and last, at the end.
         output: the bytes in the model's output, as an array of one.
+        drawn: the bytes in which its noise would wait, and those of the largest draw that cannot be made in parts.
         loss_span: the operators from the model's output to its gradient.
     """
 
@@ -35,6 +36,7 @@ class Trace:
     traffic: Amounts
     gradients: Amounts
     output: Amounts
+    drawn: Amounts
     loss_span: tuple[int, int]
 
     def live(self, below: float = np.inf) -> Amounts:

@@ -164,7 +164,7 @@ class _Duel:
 
     def step(self, batch: Batch, *, low: bool = False) -> None:
         engine = self.engine
-        start = Snapshot(modules_of(self._task), self._device, attributes=True)
+        start = Snapshot.of(self._task, self._device)
         split = batch.is_split_by(engine.plan)
         other_masks = split or engine.plan.channels_last or bool(cudnn_dropouts(self._task.model, self._device))
         compiled = engine.plan.compile and not split  # no mode reaches its kernels
@@ -241,7 +241,7 @@ class _Duel:
 
     @contextmanager
     def _afterwards_as_now(self) -> Iterator[None]:
-        now = Snapshot(modules_of(self._task), self._device, attributes=True)
+        now = Snapshot.of(self._task, self._device)
         yield
         now.restore()
 

@@ -41,11 +41,13 @@ class Planner:
 
     Attributes:
         refusal: why training batches cannot be split, once that is known.
+        way: how they are split, once that is known.
         may_chunk: False once the loss has failed in chunks.
     """
 
     def __init__(self, engine: Engine, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
         self.refusal: Unsplittable | None = None
+        self.way = ""
         self._engine, self._forecast = engine, forecast
         self._base, self._may_be_inexact = base, may_be_inexact
         self._blocks = len(find_blocks(engine.task.model))
@@ -70,7 +72,8 @@ class Planner:
             single = self._leanest()[-1]
             if self._splits_training(single) and self._forecast.footprint_beyond_budget(single):
                 self.learn_method(batch, single)
-        if best is None and self.refusal and self._may_be_inexact and self._base.exact:
+        if best is None and (self.refusal or self._forecast.split_calls) and self._may_be_inexact and self._base.exact:
+            self._forecast.split_calls = set()
             self._base, self._method_known = replace(self._base, exact=False), False
             best = self._search(batch)
         if best is None:
@@ -88,15 +91,17 @@ class Planner:
             self._options[best.plan] = best
         plan = self._limited(best)
         considered = tuple(replace(o, plan=plan) if o.plan == best.plan else o for o in self._options.values())
-        return Choice(plan, self._reason(best), self._forecast.budget, best.footprint, considered)
+        way = f" It takes {self.way}." if self.way and self._splits_training(plan) else ""
+        return Choice(plan, self._reason(best) + way, self._forecast.budget, best.footprint, considered)
 
     def learn_method(self, batch: Batch, plan: Plan) -> None:
         """Finds how the plan splits the batch, which may change its footprint, or that it cannot."""
         engine = self._engine.twin(plan)
         try:
             with trial(engine), heap.set_to(engine.device, "lean"):
-                method = engine.choose_method(batch, plan.micro_batch or batch.rows)
-            self._forecast.two_passes = isinstance(method, TwoPasses)
+                splitter = engine.choose_way(batch, plan.micro_batch or batch.rows)
+            self._forecast.split_calls, self.way = splitter.calls.split if splitter.calls else set(), splitter.way
+            self._forecast.two_passes = splitter.calls is None and isinstance(splitter.method, TwoPasses)
         except Unsplittable as refusal:
             self.refusal = refusal.with_traceback(None)
         except Exception as error:
@@ -249,7 +254,7 @@ class Planner:
             return 0.0
         pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
         seconds = speed.estimate(trace, pieces, plan, self._engine.device, pressure)
-        return seconds * (_SECOND_FORWARD if pieces > 1 and self._forecast.two_passes else 1)
+        return seconds * (_SECOND_FORWARD if pieces > 1 and self._forecast.runs_twice else 1)
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
         """Measures the closest rivals of the best estimate, if the run is long enough to repay that."""
@@ -272,7 +277,7 @@ class Planner:
             if (seconds := speed.measure(self._engine, option.plan, batch, passes)) is None:
                 self._too_large.add(option.plan)
                 return self._timed(found, batch, deadline) if (found := self._search(batch)) else best
-            seconds *= _SECOND_FORWARD if share < 1 and self._forecast.two_passes else 1
+            seconds *= _SECOND_FORWARD if share < 1 and self._forecast.runs_twice else 1
             # One piece does not fill the heap, so what the next ones lose by its cap is estimated.
             seconds *= option.seconds / (self._seconds(option.plan, None) or option.seconds)
             times[option.plan] = min(seconds, times.get(option.plan, math.inf))

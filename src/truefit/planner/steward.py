@@ -41,6 +41,7 @@ class Steward:
         self._engine, self.has_stated_budget = engine, memory is not None
         heap.release(engine.device)
         self._memory, self.budget = memory, gauge.budget(memory, engine.device)
+        engine.budget = self.budget if self.has_stated_budget else None
         self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
         self._may_be_inexact = may_be_inexact
         self._sources: list[tuple[Source, int | None]] = []

@@ -80,7 +80,7 @@ class Journal(Callback):
         before = self._checks if splitter is self._splitter else 0
         self._splitter, self._checks = splitter, splitter.checks
         if splitter.checks > before:
-            self._write("check", run.steps, of="split", passed=True, detail=splitter.method.name)
+            self._write("check", run.steps, of="split", passed=True, detail=(splitter.calls or splitter.method).name)
         elif engine.checked and splitter.method.tolerant:
             self._write("check", run.steps, of="split", passed=False, detail="exact=False lets the update differ")
         elif engine.checked and splitter.unchecked:

@@ -12,7 +12,7 @@ from truefit.core.randomness import RandomState
 from truefit.core.recipe.course import Position
 from truefit.core.recipe.steps import attached
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
+from truefit.engine.engine import WHOLE, Engine
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.steward import Steward
 from truefit.training import supervised
@@ -166,6 +166,9 @@ class Loop:
         supervised.apply(self.engine)
         run.steps = self.engine.steps
         run.losses.append(loss)
+        if run.way != self.engine.way and (run.way or self.engine.way != WHOLE):
+            self.display.say(f"From step {run.steps}: {self.engine.way}.")
+        run.way = self.engine.way
         self._call("on_update")
         self.engine.gradients.clear()
         self.display.update(run, batch.samples or batch.rows)

@@ -23,6 +23,7 @@ class Run:
         lr: the rate of the last update, in the optimizer's first group.
         metrics: those of the last validation: "loss" and the Task's own.
         plan: the one in use, which may have been tightened since the start.
+        way: how batches are split under it, such as "gradient accumulation", and why no faster way is taken.
         peak_memory: the most bytes in use since this start, counted as a budget is, on the fullest device.
         expected_memory: the peak that the planner predicted, if it was asked.
     """
@@ -39,6 +40,7 @@ class Run:
     peak_memory: int = 0
     expected_memory: int | None = None
     stopping: bool = False
+    way: str = ""
 
     @property
     def model(self) -> nn.Module:

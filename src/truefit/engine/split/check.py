@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from truefit.core import rounding
+from truefit.core import rounding, tree
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import WorkerError
 from truefit.core.randomness import RandomState
@@ -20,7 +21,7 @@ from truefit.engine.split.method import Method, Observer
 from truefit.parallel.crew import Crew
 
 _SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
-_BOOST = 2.0**10  # so that a hook which clips large gradients, and would clip each piece's, does so here
+BOOST = 2.0**10  # so that a hook which clips large gradients, and would clip each piece's, does so here
 _LOSS = "the loss"
 
 Sketches = dict[str, Tensor]
@@ -40,7 +41,7 @@ def check(
     It leaves no trace.
     """
     objective, crew = method.objective, method.objective.crew
-    start = Snapshot(modules_of(objective.task), objective.device, attributes=True)
+    start = Snapshot.of(objective.task, objective.device)
     attributes, quiet = Attributes(modules_of(objective.task)), Quiet()
     left_by_whole: Leftovers = {}
     left_by_pieces: Leftovers = {}
@@ -63,7 +64,7 @@ def check(
     if method.tolerant:
         return True
     if not any(crew.gather(torch.float16 in quiet.dtypes)):
-        scale *= _BOOST
+        scale *= BOOST
     studied, method = method, method.for_check()
 
     def whole(jitter: float = 0, factor: float = 1) -> Sketches:
@@ -157,13 +158,32 @@ def sketches_of(loss: float | None, gradients: Gradients | None, crew: Crew) -> 
     """Each gradient folded into a few thousand sums, so that the check holds no second copy of them."""
     sketches = {_LOSS: torch.tensor([math.nan if loss is None else loss], dtype=torch.float64)}
     for name, gradient in (gradients.named(once=True) if gradients else {}).items():
-        flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()
-        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-        rest = len(flat) % _SKETCH_WIDTH
-        folded = flat[rest:].view(-1, _SKETCH_WIDTH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float32))
-        folded[:rest] += flat[:rest]
-        sketches[name] = folded[: len(flat)].cpu().clone()
+        sketches[name] = _folded(gradient)
     return {name: sketch for own in crew.gather(sketches) for name, sketch in own.items()}
+
+
+def sketch_of(tensor: Tensor) -> Tensor:
+    """The same for a result, which may hold infinities, as masked scores do."""
+    return _folded(tensor if tensor.is_sparse else tensor.nan_to_num(nan=0, posinf=0, neginf=0))
+
+
+def projection(output: Any, target: Any) -> Tensor:
+    """A loss to which every element of the output matters, each in its own way."""
+    terms = []
+    for tensor in tree.tensors(output):
+        if tensor.is_floating_point():
+            pattern = torch.arange(tensor.numel(), device=tensor.device).remainder(1009).to(tensor.dtype)
+            terms.append((tensor.nan_to_num(posinf=0, neginf=0).flatten() * pattern.mul(2.4).cos()).sum())
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    flat = (tensor.to_dense() if tensor.is_sparse else tensor).flatten()
+    flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+    rest = len(flat) % _SKETCH_WIDTH
+    folded = flat[rest:].reshape(-1, _SKETCH_WIDTH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float32))
+    folded[:rest] += flat[:rest]
+    return folded[: len(flat)].cpu().clone()
 
 
 def errors_between(expected: Sketches, found: Sketches) -> dict[str, float]:

@@ -175,7 +175,6 @@ class Solution:
 
     loss: float | None
     weights: dict[int, Tensor]
-    linear: bool = True
 
 
 class Tally:
@@ -213,9 +212,7 @@ class Tally:
                     "the loss uses a value that changes from piece to piece, and is no sum over rows", STATE_THE_COUNT
                 )
 
-    def solve(
-        self, allowed: dict[int, set[Growth]] | None, rows: int | None = None, *, test_linearity: bool = False
-    ) -> Solution:
+    def solve(self, allowed: dict[int, set[Growth]] | None, rows: int | None = None) -> Solution:
         """The whole batch's loss. With more `rows` than were added, it is an estimate of the weights for that many.
 
         `allowed` is the growth that pieces of other sizes have left possible; None takes a single piece as it is.
@@ -241,10 +238,9 @@ class Tally:
                 return Solution(None, {})
             if not loss.requires_grad:
                 return Solution(value, {})
-            found = torch.autograd.grad(loss, list(sources.values()), allow_unused=True, create_graph=test_linearity)
+            found = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
             weights = {index: weight for index, weight in zip(sources, found, strict=True) if weight is not None}
-            linear = not test_linearity or _is_linear(weights, totals)
-        return Solution(value, {index: weight.detach() for index, weight in weights.items()}, linear)
+        return Solution(value, {index: weight.detach() for index, weight in weights.items()})
 
     def _value(self, loss: Tensor, values: dict[int, Any]) -> float | None:
         count = torch.as_tensor(1 if self._count is None else values[self._count])
@@ -359,16 +355,6 @@ def _outline(node: Reduction | Given) -> Any:
 
 def _decides(node: Node, used: set[int]) -> bool:
     return isinstance(node, Reduction) and (id(node) in used or node.value.requires_grad)
-
-
-def _is_linear(weights: dict[int, Tensor], totals: dict[int, Tensor]) -> bool:
-    variable = [weight.sum() for index, weight in weights.items() if index in totals and weight.requires_grad]
-    sums = [total for total in totals.values() if total.requires_grad]
-    for weight in variable:
-        for slope in torch.autograd.grad(weight, sums, allow_unused=True, retain_graph=True):
-            if slope is not None and slope.nan_to_num().any():
-                return False
-    return True
 
 
 def _in_order(roots: Iterable[Node]) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from truefit.core.state import Buffers, modules_of
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.formula import Formula
+from truefit.engine.split.masks import Noise
 from truefit.parallel.crew import StageDone
 
 
@@ -27,9 +28,15 @@ class Observer:
 
 
 class Method(ABC):
-    """A way to run a batch in pieces. A `tolerant` one goes on where the model mixes rows."""
+    """A way to run a batch in pieces. A `tolerant` one goes on where the model mixes rows.
+
+    Attributes:
+        noise: the whole batch's, while the pieces are given their parts of it.
+    """
 
     name: str
+    way = "gradient accumulation"
+    noise: Noise | None = None
 
     def __init__(self, objective: Objective, *, tolerant: bool) -> None:
         self.objective, self.tolerant = objective, tolerant
@@ -50,6 +57,18 @@ class Method(ABC):
         """The method as the Engine's check should run it, on a few rows."""
         return self
 
+    def traced(self, data: Any) -> Any:
+        """Runs the code in which rows must stay apart, and returns its results."""
+        outcome = self.objective.run_on(data)
+        return outcome.total, outcome.count, outcome.registered
+
+    def tells_counts(self) -> bool:
+        """Whether a count that is taken just now is replaced by that of the whole batch."""
+        return False
+
+    def turns(self, *, at_rest: bool = False) -> "Turns":
+        return Turns(self.objective, self.noise, tolerant=self.tolerant, at_rest=at_rest)
+
 
 class BuffersMoved(Exception):
     """Pieces that were expected to leave the buffers alone did not, so they have to run again."""
@@ -61,7 +80,8 @@ class Turns:
     Comparing them makes the host wait for the device. If they are expected to be `at_rest`, only `finish` does that.
     """
 
-    def __init__(self, objective: Objective, *, tolerant: bool, at_rest: bool = False) -> None:
+    def __init__(self, objective: Objective, noise: Noise | None, *, tolerant: bool, at_rest: bool) -> None:
+        self._noise, self._number = noise, 0
         self._at_rest, self._changes = at_rest, list[Tensor]()
         self._model = objective.task.model
         self._modules = [] if tolerant else modules_of(objective.task)
@@ -75,7 +95,8 @@ class Turns:
             if self._after is not None:
                 self._before.restore()
             try:
-                yield
+                with self._noise.of(self._number) if self._noise else nullcontext():
+                    yield
             except StageDone:
                 self._compare()
                 raise
@@ -84,7 +105,7 @@ class Turns:
             refusal.row = self._row
             raise
         finally:
-            self._row += piece.rows
+            self._row, self._number = self._row + piece.rows, self._number + 1
 
     def finish(self) -> bool:
         """After the last forward pass. True if none has changed a buffer."""

@@ -1,15 +1,24 @@
-"""Choosing how a Task's batches are split: the first method that passes the check, or a refusal."""
+"""Choosing how a Task's batches are split: the first way that is shown to be exact, or a refusal."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import warn
+from truefit.core.errors import TruefitError, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
+from truefit.core.randomness import RandomState
+from truefit.core.state import Snapshot
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective
+from truefit.engine.split.calls import SplitCalls
 from truefit.engine.split.check import check
+from truefit.engine.split.masks import Masks, Noise
 from truefit.engine.split.method import Method
+from truefit.engine.split.proof import Proof, check_at_size, prove, refuse_side_effects
+from truefit.engine.split.sites import first_new
+from truefit.engine.split.study import Room
 from truefit.engine.split.terms import ByRows, ByTerms
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.engine.split.whole_counts import ByWholeCounts
@@ -32,9 +41,18 @@ class Splitter:
     Attributes:
         checks: how many checks have passed.
         unchecked: whether one was left out for lack of memory.
+        calls: what takes over once every method has been refused.
+        draws_alike: whether the last batch got the noise that it would have drawn whole.
     """
 
-    def __init__(self, objective: Objective, plan: Plan) -> None:
+    def __init__(self, objective: Objective, plan: Plan, room: Room | None = None) -> None:
+        """With no `room`, it plans for several ranks."""
+        self._objective, self._room = objective, room or Room(objective.device)
+        self._is_alone = room is not None and plan.processes == 1 and plan.exact
+        self.calls: SplitCalls | None = None
+        self.draws_alike = True
+        self._proof: Proof | None = None
+        self._proof_is_fresh, self._compared_rows, self._why = False, 0, ""
         self._methods = _methods(objective, tolerant=False)
         self._inexact = [] if plan.exact else [*_methods(objective, tolerant=True), ByRows(objective, tolerant=True)]
         self._due, self.unchecked, self._single_checked = True, False, False
@@ -49,12 +67,20 @@ class Splitter:
     def method(self) -> Method:
         return self._methods[0]
 
+    @property
+    def way(self) -> str:
+        """How batches are split, and why no faster way is taken."""
+        noise = "" if self.draws_alike else ", with other dropout masks and noise than a plain loop draws"
+        way = self.method.way if self.calls is None else self.calls.name
+        is_first = self.calls is None and self.method.way == Method.way
+        return f"{way}{noise}{f', since {self._why}' if self._why and not is_first else ''}"
+
     def state_dict(self) -> dict[str, Any]:
         """What has been learned that changes the order of sums, and so the last bits of later updates."""
         return {"refusals": self._refusals, "count_first": getattr(self.method, "count_first", False)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        while self._refusals < state["refusals"] and (self._methods[1:] or self._inexact):
+        while self._refusals < state["refusals"] and (self._methods[1:] or self._inexact or self._may_split_calls):
             self._move_on()
         if isinstance(self.method, ByTerms):
             self.method.count_first = state["count_first"]
@@ -62,9 +88,88 @@ class Splitter:
     def begin(self, *, check: bool) -> None:
         """Starts on a new update or validation."""
         self._due |= check
-        self._restudied, self._start = None, 0
+        self._restudied, self._start, self._proof_is_fresh = None, 0, False
+        if self.calls is not None:
+            self.calls.begin(check=check)
+
+    def prove_if_due(self, batch: Batch, size: int, *, training: bool) -> None:
+        """Once, and again when the step takes a new course. Graphs have rules of their own, in the Watch."""
+        rows = min(batch.rows, rows_to_check(size, self._check_rows))
+        if not self._is_alone or rows < 2 or batch.graph_sizes is not None:
+            return
+        if self._proof is None:
+            samples = self._samples(batch, rows)
+            self._proof = prove(self.method, samples, training=training, needs_masks=training and self._gives_masks)
+            self._proof_is_fresh, self._compared_rows = True, 0
+
+    @contextmanager
+    def accumulating(self, pieces: list[Batch], start: Snapshot) -> Iterator[None]:
+        """For the real passes. They get the whole batch's noise, and must do nothing that the proof has not seen."""
+        proof, method = self._proof, self.method
+        self._objective.sites.clear()
+        if proof is not None and proof.draws and self._gives_masks:
+            masks = Masks(self._room.for_masks())
+            method.noise = Noise(masks, proof.draws, [piece.rows for piece in pieces])
+            try:
+                with masks.on():
+                    yield
+            finally:
+                method.noise = None
+            self.draws_alike = masks.faithful
+        else:
+            yield
+            self.draws_alike = not start.random.torch_draws_since()
+        if self._is_alone:
+            refuse_side_effects(start)
+        if proof is not None and (site := first_new(self._objective.sites, proof.sites)):
+            if self._proof_is_fresh:
+                raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
+            self._proof, self._due = None, True
+            raise Again
+
+    @contextmanager
+    def splitting_calls(self, rows: int, size: int) -> Iterator[SplitCalls]:
+        assert self.calls is not None
+        start = RandomState.capture(self._objective.device)
+        with self.calls.applied(rows, size):
+            yield self.calls
+        masks = self.calls.masks
+        self.draws_alike = not start.torch_draws_since() or (self._gives_masks and (masks is None or masks.faithful))
+        self.checks += self._due
+        self._due = False
+
+    def require_a_split_call(self) -> None:
+        """Refuses a plan that saves nothing."""
+        assert self.calls is not None
+        if self.calls.split:
+            return
+        cause, remedy = self._why or "no call of a module keeps its rows apart", ""
+        if (name := self.calls.batch_norm()) is not None:
+            kind = type(self._objective.task.model.get_submodule(name)).__name__
+            cause = f"BatchNorm in {name!r} ({kind}) takes its statistics from all rows"
+            remedy = "Put it in eval mode to freeze its statistics, or replace it with GroupNorm or LayerNorm."
+        raise Unsplittable(cause, f"{remedy} {self._ways_out}".strip())
 
     def check_if_due(self, batch: Batch, pieces: list[Batch], gradients: Gradients | None, scale: float = 1.0) -> None:
+        self.prove_if_due(batch, pieces[0].rows, training=gradients is not None)
+        self._compare_if_due(batch, pieces, gradients, scale)
+        if gradients is not None:
+            self.compare_at_size(batch, pieces[0].rows)
+
+    def compare_at_size(self, batch: Batch, size: int) -> None:
+        if self._proof is not None and batch.rows > self._compared_rows:
+            check_at_size(self.method, self._proof, batch, size, self._room)
+            self._compared_rows = batch.rows
+
+    @property
+    def _gives_masks(self) -> bool:
+        return self._objective.device.type == "cpu" and not self._plan.trim
+
+    @property
+    def _may_split_calls(self) -> bool:
+        return self._is_alone and self.calls is None and self._check_rows != 1 and not self._plan.limits_graphs
+
+    def _compare_if_due(self, batch: Batch, pieces: list[Batch], gradients: Gradients | None, scale: float) -> None:
         # A piece of one row is a case of its own, since squeeze() drops its first dimension.
         size, single = pieces[0].rows, any(piece.rows == 1 for piece in pieces)
         size = 1 if self._plan.limits_graphs else size  # graphs may be large, so the check takes the fewest
@@ -104,13 +209,18 @@ class Splitter:
         """Prepares another attempt at what failed, or raises if there is none to make."""
         if isinstance(error, Again):
             return
+        if self.calls is not None:
+            raise error
         if not isinstance(error, Unsplittable):
             # A loss may be written for one size of batch, and two passes give it that size.
             # And a step may use a count as a size, which that of the whole batch is not.
             curable = isinstance(self.method, ByWholeCounts) or any(isinstance(m, TwoPasses) for m in self._methods[1:])
-            if not is_about_shapes(error):
+            # With split calls the step gets the whole batch, so an error of its own shows there.
+            is_new = self._due and self._may_split_calls and not isinstance(error, TruefitError)
+            if not is_about_shapes(error) and (not is_new or is_out_of_memory(error)):
                 raise error
-            if not curable:
+            error = _on_fewer_rows(error) if self._may_split_calls else error
+            if not curable and not self._may_split_calls:
                 error.add_note(_ON_A_PIECE)
                 raise error
         elif error.row is not None and self._restudied is None and not self._due:
@@ -121,7 +231,8 @@ class Splitter:
         self._due, self._restudied = True, None
         if not (isinstance(self.method, ByWholeCounts) and self._refusal):  # the earlier cause says more
             self._refusal = Unsplittable(getattr(error, "cause", str(error)), getattr(error, "remedy", ""))
-        if len(self._methods) == 1:
+        self._why = self._why if self._why and len(self._methods) > 1 else self._refusal.cause
+        if len(self._methods) == 1 and not self._may_split_calls:
             cause, remedy = self._refusal.cause, self._refusal.remedy
             if not self._inexact:
                 raise Unsplittable(cause, f"{remedy} {self._ways_out}".strip()) from None
@@ -129,7 +240,12 @@ class Splitter:
         self._move_on()
 
     def _move_on(self) -> None:
-        self._refusals += 1
+        self._refusals, self._proof = self._refusals + 1, None
+        if len(self._methods) == 1 and not self._inexact:
+            rows = rows_to_check(self._plan.micro_batch or 1, self._check_rows)
+            self.calls = SplitCalls(self._objective.task.model, self._plan, self._room, rows)
+            self.calls.begin(check=True)
+            return
         del self._methods[0]
         if not self._methods:
             self._methods, self._inexact = self._inexact, []
@@ -142,6 +258,11 @@ class Splitter:
         if batch.graph_sizes is not None:
             return [batch.take(run) for run in batch.graph_sizes.for_check(starts, rows, self._plan)]
         return [batch.take(slice(start, start + rows)) for start in starts]
+
+
+def _on_fewer_rows(error: Exception) -> Unsplittable:
+    first_line = str(error).strip().partition("\n")[0]
+    return Unsplittable(f"the step fails on a part of the batch ({type(error).__name__}: {first_line})")
 
 
 def rows_to_check(size: int, most: int | None) -> int:

@@ -1,4 +1,4 @@
-"""The first rule: a loss that is a sum of reductions has each term weighted by its own denominator."""
+"""The first rule: in a loss that is any function of sums over rows, each sum is weighted by its derivative."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ from truefit.engine.gradients import Gradients, no_gradient_error, parameters_un
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import STATE_THE_COUNT, Formula, Given, Growth, Reduction, Solution, Tally, as_number
-from truefit.engine.split.method import BuffersMoved, Method, Observer, Turns
+from truefit.engine.split.method import BuffersMoved, Method, Observer
 from truefit.parallel.crew import Again
 
 Weights = dict[int, Tensor]
@@ -48,8 +48,6 @@ class ByTerms(Method):
             formula, counts = self._look_at(batch)
             tally.add(formula)
             sizes.append([node.size for node in formula.inputs if isinstance(node, Reduction)])
-            if batch is sample and not self.tolerant and not tally.solve(None, test_linearity=True).linear:
-                raise Unsplittable("the loss is not a sum of sums and means over the rows", _USE_LOSS)
             numbers = {index: as_number(given.value) for index, given in formula.givens().items()}
             counted = formula.unit_divisors() if counts.measured else set()
             branches = bool(formula.branches)
@@ -146,7 +144,7 @@ class ByTerms(Method):
         return growth
 
     def _solve(self, pieces: list[Batch], observe: Observer) -> Solution:
-        tally, turns = Tally(), Turns(self.objective, tolerant=self.tolerant)
+        tally, turns = Tally(), self.turns()
         growth: dict[int, set[Growth]] = {}
 
         def visit(piece: Batch) -> tuple[Any, Formula]:
@@ -167,7 +165,7 @@ class ByTerms(Method):
     ) -> tuple[Solution, bool]:
         """One forward and backward pass of each piece. False says that the weights it began with were wrong."""
         rows = sum(piece.rows for piece in pieces)
-        tally, turns = Tally(), Turns(self.objective, tolerant=self.tolerant, at_rest=self._buffers_rest)
+        tally, turns = Tally(), self.turns(at_rest=self._buffers_rest)
         self._buffers_rest = False
         used: Weights = {}
         idle: set[Tensor] = set()
@@ -210,7 +208,7 @@ class ByTerms(Method):
     ) -> tuple[Solution, bool]:
         """The same on several ranks. No piece is the last, so all take one estimate, from each replica's first."""
         crew, rows = self.objective.crew, sum(piece.rows for piece in pieces)
-        turns = Turns(self.objective, tolerant=self.tolerant)
+        turns = self.turns()
         idle: set[Tensor] = set()
 
         def solve(formulas: list[Formula]) -> Solution:

@@ -43,18 +43,20 @@ class Trimmer:
     def pieces(self, batch: Batch, gradients: Gradients, scale: float, *, due: bool) -> list[Batch] | None:
         """Checked pieces, or None if this batch is to be split as it is."""
         method, size = self._splitter.method, self._plan.micro_batch or batch.rows
-        if type(method) is not ByTerms or method.tolerant:
+        if type(method) is not ByTerms or method.tolerant or self._splitter.calls:
             raise CannotTrim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
         widths = [tensor.shape[1] if tensor.ndim > 1 else 0 for tensor in tree.tensors(batch.data)]
         alike = len(widths) == len(self._widths)
         if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
             return None
+        self._splitter.prove_if_due(batch, size, training=True)
         # A model may change its ways beyond some length, as rotary embeddings that stretch do.
         wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
         if due or wider:
             if not self._check(batch, padding, gradients, scale, in_full=wider):
                 return None
             self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
+        self._splitter.compare_at_size(batch, size)
         return padding.pieces(batch, size)
 
     def _check(self, batch: Batch, padding: Padding, gradients: Gradients, scale: float, *, in_full: bool) -> bool:

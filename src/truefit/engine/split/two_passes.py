@@ -15,8 +15,9 @@ from truefit.core.randomness import RandomState
 from truefit.core.state import Buffers, Snapshot, identical, modules_of
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.objective import Objective, Outcome
+from truefit.engine.split.check import projection
 from truefit.engine.split.formula import Formula, has_no_target
-from truefit.engine.split.method import Method, Observer, Turns
+from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.registered import RegisteredTerms
 from truefit.engine.split.watch import Watch
 
@@ -31,6 +32,7 @@ class TwoPasses(Method):
     """
 
     name = "two passes"
+    way = "gradient caching"
 
     def __init__(self, objective: Objective, *, tolerant: bool = False) -> None:
         super().__init__(objective, tolerant=tolerant)
@@ -55,9 +57,12 @@ class TwoPasses(Method):
     def for_check(self) -> Self:
         # The user's loss sees the whole batch, so it needs no check, and may not even run on a few rows.
         method = copy.copy(self)
-        task = dataclasses.replace(self.objective.task, loss=_projection)
+        task = dataclasses.replace(self.objective.task, loss=projection)
         method.objective = dataclasses.replace(self.objective, task=task)
         return method
+
+    def traced(self, data: Any) -> Any:
+        return self.objective.run_model(data)
 
     def backward(self, batch: Batch, pieces: list[Batch], gradients: Gradients, scale: float) -> float | None:
         crew, device, modules = self.objective.crew, self.objective.device, modules_of(self.objective.task)
@@ -78,7 +83,7 @@ class TwoPasses(Method):
         end, buffers = RandomState.capture(device), Buffers(modules)
 
         start.restore()
-        turns = Turns(self.objective, tolerant=self.tolerant)
+        turns = self.turns()
         numbers = {id(piece): number for number, piece in enumerate(pieces)}
         coarse = tf32.may_run(device, modules)
 
@@ -116,7 +121,7 @@ class TwoPasses(Method):
     ) -> tuple[float | None, T]:
         """The loss, and what `use` makes of it where it is computed."""
         objective = self.objective
-        turns, watches, outputs = Turns(objective, tolerant=self.tolerant), list[Watch](), list[Any]()
+        turns, watches, outputs = self.turns(), list[Watch](), list[Any]()
         self._terms.begin()
 
         def visit(piece: Batch) -> tuple[Any, Formula | None]:
@@ -227,13 +232,3 @@ def _assumed_layout(parts: tuple[Tensor, ...]) -> tuple[int, int | None]:
     ndim = max(part.ndim for part in parts)
     shared = ndim == 0 and all(identical(part, parts[0]) for part in parts)
     return (0, None) if shared else (max(ndim, 1), 0)
-
-
-def _projection(output: Any, target: Any) -> Tensor:
-    """A loss to which every element of the output matters, each in its own way."""
-    terms = []
-    for tensor in tree.tensors(output):
-        if tensor.is_floating_point():
-            pattern = torch.arange(tensor.numel(), device=tensor.device).remainder(1009).to(tensor.dtype)
-            terms.append((tensor.nan_to_num(posinf=0, neginf=0).flatten() * pattern.mul(2.4).cos()).sum())
-    return sum(terms[1:], terms[0]) if terms else torch.zeros(())

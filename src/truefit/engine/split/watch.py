@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -20,6 +20,7 @@ from truefit.engine.split import rows as rules
 from truefit.engine.split.counts import Counts
 from truefit.engine.split.formula import SLOT, Call, Formula, Given, Node, Reduction
 from truefit.engine.split.rows import Layout, Rows
+from truefit.engine.split.sites import Site, site_of
 
 _ESCAPES = frozenset(("item", "tolist", "numpy", "array", "__bool__", "__int__", "__float__", "__index__"))
 _SIZES = frozenset(("len", "numel", "nelement", "size", "shape"))
@@ -41,11 +42,12 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         strict: whether a function that is not known to keep rows apart counts as mixing them.
+        sites: the torch calls that it has seen.
     """
 
     def __init__(self, data: Any, rows: int, model: nn.Module, *, tolerant: bool, counts: Counts | None = None) -> None:
         super().__init__()
-        self.strict = False
+        self.strict, self.sites = False, set[Site]()
         self._rows, self._model, self._tolerant = rows, model, tolerant
         self._marks: dict[int, tuple[weakref.ref[Tensor], Rows | _Scalar]] = {}
         self._branches: list[tuple[Node, bool]] = []
@@ -68,8 +70,7 @@ class Watch(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # A compiled model would hide its operations.
-        with torch.compiler.set_stance("force_eager") if torch_private.compiler_loaded() else nullcontext(), self:
+        with torch_private.eager(), self:
             yield
 
     def depends_on_batch(self, tensor: Tensor) -> bool:
@@ -141,6 +142,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
         name, in_place = rules.plain_name(function)
+        self.sites.add(site_of(name))
         read = args[:1] if name in rules.READS_ONE else () if name in rules.READS_NONE else (*args, *kwargs.values())
         marked = [(tensor, mark) for tensor in _tensors(read) if (mark := self._read(tensor)) is not None]
         if not marked:
@@ -293,7 +295,7 @@ class Watch(TorchFunctionMode):
             self._counts.values.update((*picked.shape[:1], picked.numel()))
 
     def _inside_model(self) -> bool:
-        return not set(_running_modules()).isdisjoint(self._model.modules())
+        return inside(self._model)
 
     def _refuse_batch_statistics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._tolerant or not kwargs.get("training", len(args) > 5 and args[5]):
@@ -344,6 +346,10 @@ def _is_plain_sum(node: Node) -> bool:
     while isinstance(node, Call) and rules.plain_name(node.function)[0] in ("detach", "cpu", "float", "double", "long"):
         node = node.operands[0]
     return isinstance(node, Reduction) and node.count is None and not node.mixed
+
+
+def inside(model: nn.Module) -> bool:
+    return not set(_running_modules()).isdisjoint(model.modules())
 
 
 def _running_modules() -> Iterator[nn.Module]:

@@ -11,8 +11,9 @@ from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.split.counts import Counts, add_up
 from truefit.engine.split.formula import Formula, Growth
-from truefit.engine.split.method import Observer, Turns
+from truefit.engine.split.method import Observer
 from truefit.engine.split.terms import ByTerms
+from truefit.engine.split.watch import inside
 
 
 class ByWholeCounts(ByTerms):
@@ -39,6 +40,9 @@ class ByWholeCounts(ByTerms):
         self._count(batch, pieces)
         return super().forward(batch, pieces, _WithoutFormulas(observe))
 
+    def tells_counts(self) -> bool:
+        return not inside(self.objective.task.model)
+
     def growth_of(self, formula: Formula) -> dict[int, set[Growth]]:
         # The count of `(total, count)` is the whole batch's already, if it does not change with the rows.
         growth = super().growth_of(formula)
@@ -50,7 +54,7 @@ class ByWholeCounts(ByTerms):
     def _count(self, batch: Batch, pieces: list[Batch]) -> None:
         objective = self.objective
         start = Snapshot(modules_of(objective.task), objective.device)
-        turns, counts = Turns(objective, tolerant=False), list[Counts]()
+        turns, counts = self.turns(), list[Counts]()
 
         def visit(piece: Batch) -> Counts:
             with turns.of(piece):

@@ -15,7 +15,7 @@ _WORTH_TRIMMING = 1.2
 def trimmed(bench: Bench, best: Option, options: Sequence[Option]) -> Option | None:
     """A piece costs a fixed time, for its operators and the weights that they read, and a time for each byte."""
     batch = bench.batch
-    if bench.forecast.two_passes or (padding := Padding.of(batch)) is None:
+    if bench.forecast.runs_twice or (padding := Padding.of(batch)) is None:
         return None
     found: list[Option] = []
     cuts: dict[int, tuple[int, float]] = {}  # by the size of a piece: how many there are, and the bytes that are left

@@ -1,0 +1,118 @@
+"""Running code on a few rows under the Tracker, and on many rows with no gradient. Neither leaves a trace."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from truefit.core.errors import TruefitError
+from truefit.core.failures import is_out_of_memory
+from truefit.core.randomness import RandomState
+from truefit.core.torch_private import view_base
+from truefit.engine.split.tracker import Mark, Tracker
+from truefit.memory import gauge, heap
+from truefit.memory.costs import bytes_of
+from truefit.memory.ledger import Ledger
+
+_MODEST = 200_000_000  # bytes that a check may take where no budget says how many
+_MASKS_SHARE = 0.04
+
+Trial = Callable[[], AbstractContextManager[Any]]
+
+
+class Prepared(NamedTuple):
+    """Code that is ready to run. `rows` are its inputs that have rows, each with their dimension."""
+
+    rows: list[tuple[Tensor, int]]
+    run: Callable[[], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that checks and masks may take. `budget` is None if none was stated."""
+
+    device: torch.device
+    budget: int | None = None
+
+    def for_masks(self) -> float:
+        return _MASKS_SHARE * (self.budget or gauge.capacity(self.device))
+
+    def for_check(self, micro_batch: float) -> float:
+        """`micro_batch` is the bytes that training is known to take."""
+        if self.budget is None:
+            return min(max(micro_batch, _MODEST), gauge.free(self.device) / 2)
+        heap.release(self.device)
+        return (self.budget - gauge.used(self.device)) / 2
+
+
+@dataclass
+class Study:
+    """What the Tracker has seen. For each result it has the mark, the shape, and the shape on a row less."""
+
+    tracker: Tracker
+    results: list[tuple[Mark, torch.Size, torch.Size]]
+    needs_graph: bool
+    peak_of_a_row: float
+    saved_by_a_row: float
+
+    def rows_that_fit(self, room: Room, micro_batch: int) -> int:
+        """In a pass under `forward_only`."""
+        return int(room.for_check(self.saved_by_a_row * micro_batch) / max(self.peak_of_a_row, 1))
+
+    def forward_only(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.needs_graph else _nothing_saved([])
+
+
+def study(prepare: Callable[[int], Prepared], rows: int, trial: Trial, **options: Any) -> Study:
+    """The options are the Tracker's."""
+    try:
+        return _study(prepare, rows, trial, options, needs_graph=False)
+    except Exception as error:  # the code may take a gradient itself
+        if is_out_of_memory(error) or isinstance(error, TruefitError):
+            raise
+    return _study(prepare, rows, trial, options, needs_graph=True)
+
+
+def _study(
+    prepare: Callable[[int], Prepared], rows: int, trial: Trial, options: dict[str, Any], *, needs_graph: bool
+) -> Study:
+    saved: list[int] = []
+    fewer, ledger = Tracker(rows - 1), Ledger()
+    run = prepare(rows - 1).run
+    with trial(), nullcontext() if needs_graph else _nothing_saved(saved), ledger, fewer.active():
+        shapes = [result.shape for result in run()]
+    tracker, (inputs, run) = Tracker(rows, fewer, **options), prepare(rows)
+    for tensor, dim in inputs:
+        tracker.mark_rows(tensor, dim)
+    with trial(), nullcontext() if needs_graph else _nothing_saved([]):
+        start, seed = RandomState.capture(), torch.initial_seed()
+        with tracker.active():
+            results = run()
+        if RandomState.capture().host_draws_since(start):
+            tracker.note("it draws from NumPy's or Python's generator, which cannot be followed row by row")
+        if torch.initial_seed() != seed:
+            tracker.note("it seeds torch's generator")
+        if len(results) != len(shapes):
+            tracker.note("it returns more tensors for more rows")
+        found = [(tracker.read(result), result.shape, shape) for result, shape in zip(results, shapes, strict=False)]
+        del results
+    return Study(tracker, found, needs_graph, ledger.trace().peak() / (rows - 1), sum(saved) / (rows - 1))
+
+
+@contextmanager
+def _nothing_saved(sizes: list[int]) -> Iterator[None]:
+    """Under `no_grad`, code may take another course. Here it takes the same, in as little memory."""
+
+    def drop(tensor: Tensor) -> None:
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(view_base(tensor), nn.Parameter)
+        sizes.append(0 if is_weight else bytes_of(tensor))
+
+    def refuse(_: None) -> Tensor:
+        raise RuntimeError("This pass has kept nothing for a backward pass.")
+
+    with saved_tensors_hooks(drop, refuse):
+        yield
