@@ -1,0 +1,51 @@
+"""Every model of the zoo, under each kind of plan, against a plain loop."""
+
+import functools
+
+import pytest
+
+from tests.parallel.layouts import REPLICAS, STAGES
+from tests.support import fit
+from tests.zoo.case import without_dropout
+from tests.zoo.comparison import PlainLoop
+from tests.zoo.registry import ZOO
+from truefit import Plan, PlanError
+
+SETTINGS = {
+    "whole": {"plan": Plan()},
+    "micro-batches": {"plan": Plan(micro_batch=4)},
+    "checkpointing": {"plan": Plan(recompute=True)},
+    "ample budget": {"memory": "8GB"},
+}
+
+
+@functools.cache
+def plain_loop(name):
+    return PlainLoop(ZOO[name]())
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", ZOO)
+def test_it_equals_a_plain_loop(name, setting):
+    case = ZOO[name]
+    try:
+        run = fit(case(), **SETTINGS[setting])
+    except PlanError:
+        if case.batch_norm and setting == "micro-batches":
+            return
+        raise
+    errors = plain_loop(name).errors_of(run)
+    assert errors.within(case.tolerance), (errors, getattr(run, "way", ""))
+
+
+@pytest.mark.parametrize("plan", [REPLICAS, STAGES], ids=["replicas", "stages"])
+@pytest.mark.parametrize("name", [name for name, case in ZOO.items() if case.parallel])
+def test_it_equals_a_plain_loop_on_two_ranks(on_ranks, name, plan):
+    def train():
+        from tests.zoo.registry import ZOO  # each rank imports it, so that no builder is pickled
+
+        case = ZOO[name]
+        return PlainLoop(without_dropout(case())).errors_of(fit(without_dropout(case()), plan))
+
+    for errors in on_ranks(plan, train):
+        assert errors.within(ZOO[name].tolerance), errors
