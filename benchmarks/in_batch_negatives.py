@@ -87,7 +87,7 @@ def child(side: str, pairs: int, steps: int, memory: str) -> dict[str, Any]:
         return {"losses": losses, "seconds": seconds, "total": time.perf_counter() - start, "plan": "a plain loop"}
     stopwatch = workloads.Stopwatch()
     run = truefit.Trainer(max_steps=steps, memory=memory, device="cpu", callbacks=[stopwatch], progress=False).fit(task)
-    total, plan = time.perf_counter() - start, f"{run.plan} in {memory}, by {getattr(run, 'way', '')}"
+    total, plan = time.perf_counter() - start, f"{run.plan} in {memory}, by {run.way}"
     return {"losses": run.losses, "seconds": stopwatch.seconds, "total": total, "plan": plan}
 
 

@@ -516,7 +516,7 @@ def judge(seed):
     except Exception as error:
         detail = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
         return Result("refused" if isinstance(error, PlanError) else "crashed", "", detail, composition)
-    errors, way = expected.errors_of(run), getattr(run, "way", "")
+    errors, way = expected.errors_of(run), run.way
     detail = ", ".join([*(f"{name} {error:.0e}" for name, error in errors._asdict().items()), way])
     return Result("exact" if errors.within(TOLERANCE) else "wrong", way.split(",")[0], detail, composition)
 

@@ -17,7 +17,7 @@ def measure(case):
     except Exception as error:
         message = " ".join(str(error).split()).replace("|", "\\|")[:100]
         return "refused" if isinstance(error, PlanError) else "crashed", "", f"{type(error).__name__}: {message}"
-    errors, way = expected.errors_of(run), getattr(run, "way", "").split(",")[0]
+    errors, way = expected.errors_of(run), run.way.split(",")[0]
     if errors.within(case.tolerance):
         return "exact", way, f"{errors.update:.0e}"
     return "wrong", way, f"**{errors.update:.0e}** (buffers {errors.buffers:.0e}, losses {errors.losses:.0e})"

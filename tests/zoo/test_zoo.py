@@ -35,7 +35,7 @@ def test_it_equals_a_plain_loop(name, setting):
             return
         raise
     errors = plain_loop(name).errors_of(run)
-    assert errors.within(case.tolerance), (errors, getattr(run, "way", ""))
+    assert errors.within(case.tolerance), (errors, run.way)
 
 
 @pytest.mark.parametrize("plan", [REPLICAS, STAGES], ids=["replicas", "stages"])
