@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from truefit.core import randomness, tree
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
+from truefit.core.modes import modes_tried, set_modes
 from truefit.core.placement import Follow, placed
 from truefit.core.task import Task, roots_of
 from truefit.core.torch_private import (
@@ -184,12 +185,12 @@ def identical(a: Tensor | None, b: Tensor | None) -> bool:
 
 @contextmanager
 def modes_kept(modules: list[nn.Module]) -> Iterator[None]:
+    """Afterwards each module is taken back by its own `train`, as in a plain loop. A probe uses `modes_tried`."""
     modes = [module.training for module in modules]
     try:
         yield
     finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
+        set_modes(modules, modes)
 
 
 @contextmanager
@@ -216,13 +217,12 @@ def untouched(task: Task, device: torch.device) -> Iterator[Follow]:
         raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
     modules = modules_of(task)
     parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
-    with gradients_aside(parameters), placed(task, device) as follow, modes_kept(modules), torch.enable_grad():
+    with gradients_aside(parameters), placed(task, device) as follow, torch.enable_grad():
         snapshot = Snapshot(modules, device, attributes=True)
         try:
-            if not task.model.training:
-                task.model.train()
-            randomness.seed_all(task.seed, device)
-            yield follow
+            with modes_tried(modules, [] if task.model.training else [task.model], training=True):
+                randomness.seed_all(task.seed, device)
+                yield follow
         finally:
             snapshot.restore()
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from truefit.core.batch import Batch
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.graph_sizes import NODES
+from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan
 from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.core.task import roots_of
 from truefit.core.torch_private import faked
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
@@ -145,21 +147,16 @@ def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
     """A pass that leaves buffers, attributes, modes, random state and gradients as they were, and warns of nothing."""
     modules = modules_of(engine.task)
     start = Snapshot(modules, engine.device, attributes=True)
-    modes = [module.training for module in modules]
+    evaluated = list(roots_of(engine.task).values()) if validation else []
     bound = [(parameter, parameter.data) for parameter in engine.task.model.parameters()]
     try:
-        if validation:
-            for module in modules:
-                module.training = False
-        with warnings.catch_warnings(action="ignore"):
+        with modes_tried(modules, evaluated, training=False), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         for parameter, data in bound:  # `weight.data = ...` is no operator, so no guard sees it
             parameter.data = data
         engine.gradients.clear()
         start.restore()
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
 
 
 def _record(engine: Engine, piece: Batch, *, backward: bool, limit: float | None) -> Trace:

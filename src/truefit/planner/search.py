@@ -9,6 +9,7 @@ from truefit.core import randomness
 from truefit.core.arguments import flag, optional_whole_number, parse_memory, whole_number
 from truefit.core.devices import resolve_device
 from truefit.core.errors import warn
+from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan
 from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of, untouched
@@ -64,8 +65,10 @@ def explain_plan(
     train = Source(task)
     if whole_number("devices", devices) > 1:
         spread = Plan(precision=precision, exact=exact)
-        if choice := _on_a_worker(task, devices, budget, spread, device):
-            return choice
+        # Here, where the model has its weights.
+        with modes_tried(modules_of(task), [] if task.model.training else [task.model], training=True):
+            if choice := _on_a_worker(task, devices, budget, spread, device):
+                return choice
         warn(CANNOT_SPREAD)
     with untouched(task, device) as follow, attached(task):
         engine = Engine(task, base, device, optimizer=follow(build_optimizer(task)))
@@ -85,8 +88,6 @@ def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, devic
         originals = Originals(task.model, stored, device)
         try:
             with buffers_on(task, device), modes_kept(modules), randomness.aside(device):
-                if not task.model.training:
-                    task.model.train()
                 sources = [Source(task), *([] if task.val_data is None else [Source(task, validation=True)])]
                 return spread_plan(task, originals, sources, devices, memory, base, device)
         finally:

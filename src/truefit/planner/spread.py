@@ -12,6 +12,7 @@ from truefit.core.arguments import counted, format_bytes
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import BudgetError, PlanError
 from truefit.core.failures import is_about_shapes
+from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan, describe
 from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of
@@ -85,9 +86,7 @@ class Spreader:
         """The fastest plan that fits. None if the Task cannot be shared among so many devices at all."""
         refusal = joined_refusal = self._refusal(first)
         if refusal and (norms := batch_norms(self._task.model)):
-            with modes_kept(norms):
-                for norm in norms:
-                    norm.training = False
+            with modes_tried(norms, norms, training=False):
                 joined_refusal = self._refusal(first)
         options = list(self._options(devices, first.rows, pieces=not refusal, replicas=not joined_refusal))
         if not any(option.fits for option, _ in options) and refusal and not self._base.exact:

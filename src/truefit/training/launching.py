@@ -12,6 +12,7 @@ import torch
 
 from truefit.checkpoint.loading import find_checkpoint
 from truefit.core.errors import CheckpointError
+from truefit.core.modes import adopt_modes
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
 from truefit.core.task import Task, build_optimizer, outside_parameters
@@ -67,8 +68,8 @@ def fit_on_team(
         parameter.data.copy_(values)
     for group, own in zip(run.optimizer.param_groups, settings, strict=False):
         group.update(own)
-    for module, mode in zip(modules_of(task), modes, strict=False):
-        module.training = mode
+    modules = modules_of(task)[: len(modes)]
+    adopt_modes(modules, modes[: len(modules)])
     for callback, own in zip(callbacks, attributes, strict=True):
         _take_over(callback, {name: run if data is None else Known(task).loads(data) for name, data in own.items()})
     return run

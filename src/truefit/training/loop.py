@@ -8,6 +8,7 @@ from typing import Any
 from truefit.core import randomness, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError, warn
+from truefit.core.modes import adopt_modes
 from truefit.core.randomness import RandomState
 from truefit.core.recipe.course import Position
 from truefit.core.recipe.steps import attached
@@ -65,10 +66,9 @@ class Loop:
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"])
         restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.crew.rank == 0)
-        for name, module in run.model.named_modules():
-            if name in state["modes"]:
-                module.training = state["modes"][name]
-                self._first_modes[name] = not module.training  # so that it is saved again
+        modes = [state["modes"].get(name, mode) for name, mode in self._modes().items()]
+        adopt_modes(list(run.model.modules()), modes)
+        self._first_modes |= {name: not mode for name, mode in state["modes"].items()}  # so that they are saved again
         if self.limits.reached(run.epoch - 1, run.steps - 1):
             warn(
                 f"The checkpoint of step {run.steps} is past this Trainer's limit. The model gets its weights, and "

@@ -16,11 +16,12 @@ from truefit.core import randomness
 from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, positive_number, whole_number
 from truefit.core.devices import resolve_device
 from truefit.core.errors import ConfigError, PlanError, warn
+from truefit.core.modes import modes_tried
 from truefit.core.placement import Follow, placed
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.course import Course, Position
 from truefit.core.recipe.steps import attached, following
-from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of
+from truefit.core.state import gradients_aside, lazy_parameter, modules_of
 from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
 from truefit.engine.demand import Demand
@@ -173,6 +174,8 @@ class Trainer:
             require_validation(task, "validate_every")
         if self.limit_val_batches == 0 and task.val_data is not None and self._stops_early():
             warn("EarlyStopping will never stop this run: limit_val_batches=0 turns validation off.")
+        if not task.model.training:  # here, since a worker starts without the weights that `train` may unfold
+            task.model.train()
         if (processes := self._processes(plan)) > 1:
             worker = self._for_workers()
             try:
@@ -217,8 +220,6 @@ class Trainer:
         with ExitStack() as stack:
             interrupts = stack.enter_context(post.interrupts())
             stack.enter_context(following(task, course))
-            if not task.model.training:
-                task.model.train()
             meter, crew, plan, follow = _enter_device(stack, task, post, [train] if val is None else [train, val])
             optimizer = follow(build_optimizer(task))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
@@ -335,8 +336,7 @@ def _enter_device(
     follow = stack.enter_context(placed(task, post.device))
     randomness.seed_all(task.seed, post.device)
     if lazy_parameter(task.model):
-        with modes_kept(modules_of(task)), torch.no_grad():
-            task.model.eval()
+        with modes_tried(modules_of(task), [task.model], training=False), torch.no_grad():
             Objective(task, post.device, None).run(Demand(sources[0].first()).stand_in(2))
     return meter, crew, plan, follow
 

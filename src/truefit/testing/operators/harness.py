@@ -13,8 +13,9 @@ from truefit.core import randomness, rounding, tf32
 from truefit.core.arguments import flag, positive_number, whole_number
 from truefit.core.devices import PRECISIONS, resolve_device
 from truefit.core.errors import ConfigError
+from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan, as_plan
-from truefit.core.state import identical, lazy_parameter, modes_kept
+from truefit.core.state import identical, lazy_parameter
 from truefit.testing.operators.health import shared_fault
 from truefit.testing.operators.locating import Recorder, origin
 from truefit.testing.operators.noise import beyond_rounding
@@ -101,8 +102,8 @@ def _prepared(op: Callable[..., Any], inputs: tuple[Any, ...], inference: bool, 
     subject = Subject(op).cpu()
     if lazy_parameter(subject):
         randomness.seed_all(seed)
-        with modes_kept(list(subject.modules())), torch.no_grad():
-            subject.eval()(*snapshot(inputs))
+        with modes_tried(list(subject.modules()), [subject], training=False), torch.no_grad():
+            subject(*snapshot(inputs))
     return subject.eval() if inference else subject
 
 
