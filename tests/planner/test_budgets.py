@@ -171,15 +171,17 @@ def test_an_endless_stream_is_not_read_to_its_end():
     assert stream.read < 5000
 
 
-def test_a_stream_that_planning_would_use_up_is_warned_about():
-    class Once(IterableDataset):
-        samples = iter(points(100))
-
+def test_a_stream_that_keeps_its_place_outside_python_is_warned_about(tmp_path):
+    class Inbox(IterableDataset):
         def __iter__(self):
-            yield from self.samples
+            for path in sorted(tmp_path.iterdir()):
+                path.unlink()
+                yield points(100)[int(path.name)]
 
+    for number in range(100):
+        (tmp_path / str(number)).touch()
     with pytest.warns(TruefitWarning, match="Start afresh"):
-        find_plan(make_task(data=Once()))
+        find_plan(make_task(data=Inbox()))
 
 
 @pytest.mark.parametrize("fail_at", [None, 1, 3, 5])

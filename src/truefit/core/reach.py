@@ -1,9 +1,12 @@
 """The Python state that some objects can reach: their attributes, what their functions close over, and so on."""
 
 import functools
+import itertools
+import operator
 import random
 import types
-from collections.abc import Iterator, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ _DEPTH = 5
 _MOST_ITEMS = 256  # of a container that is looked into
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = ("torch.", "truefit.", "numpy.", "logging", "transformers.")
+CONTAINERS = (list, dict, set, deque)
 
 Path = tuple[Any, ...]
 
@@ -62,6 +66,31 @@ def generators_in(data: Any) -> list[Any]:
 
 @contextmanager
 def generators_kept(data: Any) -> Iterator[None]:
+    put_back = generators_now(data)
+    try:
+        yield
+    finally:
+        put_back()
+
+
+def as_it_is(data: Any) -> Callable[[], None]:
+    """A function that puts back its attributes, the items of those that are containers, and its generators."""
+    own = getattr(data, "__dict__", {})
+    containers: list[Any] = [own, *(value for value in own.values() if type(value) in CONTAINERS)]
+    saved, generators_back = [(container, container.copy()) for container in containers], generators_now(data)
+
+    def put_back() -> None:
+        for container, items in saved:
+            if len(container) != len(items) or not all(map(operator.is_, _parts(container), _parts(items))):
+                container.clear()
+                container.update(items) if isinstance(container, dict | set) else container.extend(items)
+        generators_back()
+
+    return put_back
+
+
+def generators_now(data: Any) -> Callable[[], None]:
+    """A function that puts its generators back as they are now."""
     restore = []
     for generator in generators_in(data):
         if isinstance(generator, np.random.Generator):
@@ -70,11 +99,16 @@ def generators_kept(data: Any) -> Iterator[None]:
             restore.append(functools.partial(generator.set_state, generator.get_state()))
         elif not isinstance(generator, random.SystemRandom):
             restore.append(functools.partial(generator.setstate, generator.getstate()))
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for undo in restore:
             undo()
+
+    return put_back
+
+
+def _parts(container: Any) -> Iterator[Any]:
+    return itertools.chain(container, container.values() if isinstance(container, dict) else ())
 
 
 def _slots(value: Any) -> Iterator[tuple[Any, Slot]]:

@@ -259,6 +259,15 @@ class Fingerprint:
         return [holder.get(name) for name in names]
 
 
+def fingerprint_of(dataset: Any, collate: Any) -> Fingerprint | None:
+    """None if their state cannot be followed."""
+    try:
+        state = Fingerprint(dataset, collate)
+    except Exception:  # an object that does not let itself be looked into
+        return None
+    return None if state.is_blind else state
+
+
 def _importable(name: str, package: str) -> set[str]:
     """The modules that an import of this name may bind, from any level of the package."""
     parts = package.split(".")

@@ -15,7 +15,7 @@ from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
 from truefit.core.share import Share
-from truefit.data.fingerprint import Fingerprint
+from truefit.data.fingerprint import Fingerprint, fingerprint_of
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
 from truefit.data.slicing import Slicer, can_slice
@@ -97,11 +97,7 @@ class Reader(Dataset[Batch]):
 
     def fingerprint(self) -> Fingerprint | None:
         """Of the state on which the batches depend, or None if that cannot be followed."""
-        try:
-            state = Fingerprint(self.dataset, self._collate)
-        except Exception:  # an object that does not let itself be looked into
-            return None
-        return None if state.is_blind else state
+        return fingerprint_of(self.dataset, self._collate)
 
     def seed_sample(self, epoch: int, position: int) -> None:
         seed_all(derive_seed(self._seed, "sample", epoch, position))
@@ -124,20 +120,28 @@ class Reader(Dataset[Batch]):
 class StreamReader(IterableDataset[Batch]):
     """One epoch of an iterable, from batch number `start`.
 
-    With `replay` it reads its way there; otherwise the iterable is there already.
+    `begin` starts the pass. With `replay` it reads its way there; otherwise the iterable is there already.
     """
 
-    def __init__(self, reader: Reader, size: int, drop_last: bool, epoch: int, start: int, *, replay: bool) -> None:
-        self._reader, self._size, self._drop_last = reader, size, drop_last
+    def __init__(
+        self,
+        reader: Reader,
+        begin: Callable[[], Iterator[Any]],
+        size: int,
+        drop_last: bool,
+        epoch: int,
+        start: int,
+        *,
+        replay: bool,
+    ) -> None:
+        self._reader, self._begin, self._size, self._drop_last = reader, begin, size, drop_last
         self._epoch, self._start, self._replay = epoch, start, replay
 
     def __iter__(self) -> Iterator[Batch]:
         reader, epoch = self._reader, self._epoch
-        if hasattr(reader.dataset, "set_epoch"):
-            reader.dataset.set_epoch(epoch)
         with aside():
             reader.seed_sample(epoch, -1)
-            stream = iter(reader.dataset)
+            stream = self._begin()
         for number in itertools.count(0 if self._replay else self._start):
             with aside():
                 samples = list(self._samples(stream, number))

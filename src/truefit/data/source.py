@@ -1,6 +1,5 @@
 """Batches that depend on the seed, the epoch and the position alone: not on workers, plans or restarts."""
 
-import copy
 import itertools
 import math
 import time
@@ -35,6 +34,7 @@ from truefit.data.forked import can_fork
 from truefit.data.pages import copied_bytes
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 from truefit.data.slicing import Slicer
+from truefit.data.streams import Opener, Stream
 
 _DEFAULT_BATCH_SIZE = 32
 _MOST_TIMINGS = 16
@@ -47,6 +47,7 @@ class Source:
     Attributes:
         replica: this process's number among so many replicas, whose rows alone `batches` loads where it can.
         reader: loads and collates the samples of a batch.
+        stream: keeps the place of an iterable, and what has been read ahead from it.
         load_seconds: what the latest calls of `load` took.
     """
 
@@ -88,9 +89,9 @@ class Source:
         if not validation:
             graph_data.warn_if_padding_counts(task.model, collate)
         self.reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
-        self._repeats = self._restored = False
-        self._latest: Batch | None = None  # of a training stream
-        self._beginning: Any = None  # the state of a validation stream
+        self.stream = Stream(self.dataset, self._seed)
+        self._compared = self._restored = False
+        self._latest: Batch | None = None  # of an iterable
         self._jobs = Jobs()
         self._pool: DataLoader[Any] | None = None
         self.load_seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
@@ -130,7 +131,7 @@ class Source:
     @property
     def stateful(self) -> bool:
         """Whether the data is an iterable that can save and restore its own place."""
-        return not self.indexed and hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
+        return not self.indexed and self.stream.stateful
 
     def length(self) -> int | None:
         """Batches in an epoch as the data states it, or None. An epoch still ends when the data does."""
@@ -163,9 +164,9 @@ class Source:
         """Ends the fork that loads ahead, until the next batch is asked for."""
         self._ahead.pause()
 
-    def restore(self, state: Any) -> None:
+    def restore(self, state: Any, epoch: int) -> None:
         """Puts a stateful iterable back in its place."""
-        self.dataset.load_state_dict(state)
+        self.stream.restore(state, epoch)
         self._restored = True
 
     def order_name(self) -> str:
@@ -180,9 +181,9 @@ class Source:
         return (batch.samples or self.batch_size) < self.batch_size or (self.indexed and number == self.known_length)
 
     def peek(self, epoch: int = 0) -> Iterator[Batch]:
-        """The batches of an epoch, with no workers, leaving a stateful iterable where it was.
+        """The batches of an epoch, with no workers, taking nothing from whoever reads an iterable next.
 
-        A second reader could disturb an iterable that training has begun on, so its latest batch stands for it.
+        A second reader could disturb an iterable that the run has begun on, so its latest batch stands for it.
         """
         if self.indexed:
             yield from map(self.load, self.jobs(epoch))
@@ -190,14 +191,10 @@ class Source:
         if self._latest is not None:
             yield self._latest
             return
-        if not self.stateful and not self._repeats:
-            self._require_repetition()
-        state = copy.deepcopy(self.dataset.state_dict()) if self.stateful else None
-        try:
-            yield from self._stream(epoch, 0)
-        finally:
-            if self.stateful:
-                self.dataset.load_state_dict(state)
+        if not self._compared:
+            self._compare_two_starts()
+        with self.stream.looked_at(epoch) as begin:
+            yield from self._pass(begin, epoch, 0)
 
     def first(self) -> Batch:
         for batch in self.peek():
@@ -226,6 +223,7 @@ class Source:
         self.pause()
         end_workers(getattr(self._pool, "_iterator", None))
         self._pool = self._latest = None
+        self.stream.close()
 
     def _batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         if not self.indexed:
@@ -289,26 +287,29 @@ class Source:
         return job._replace(indices=list(job.indices), own=portion(len(job.indices), *self.replica))
 
     def _streamed(self, epoch: int, start: int) -> Iterator[Batch]:
-        if self.validation and self.stateful:  # one that was cut short must not shorten the next
-            self._beginning = self._beginning or copy.deepcopy(self.dataset.state_dict())
-            self.dataset.load_state_dict(copy.deepcopy(self._beginning))
         # A state from between two epochs may say "at the end", so that only the pass after it starts afresh.
         again, self._restored = self._restored and start == 0, False
-        stream = self._stream(epoch, start)
-        batches = iter(self._through_workers(stream) if self.workers else stream)
-        try:
-            for batch in batches:
-                again, self._latest = False, None if self.validation else batch
-                yield batch
-        finally:
-            end_workers(batches)
+        stream = self.stream
+        forked = bool(self.workers) and (stream.tape is None or can_fork())
+        reading = stream.validated_on(forked=forked) if self.validation else stream.trained_on(epoch, forked=forked)
+        with reading as begin:
+            # Only a fork can go on with an iterator that is open.
+            options = {"multiprocessing_context": "fork"} if stream.tape else {}
+            one_pass = self._pass(begin, epoch, start)
+            batches = iter(self._through_workers(one_pass, **options) if forked else one_pass)
+            try:
+                for batch in batches:
+                    again, self._latest = False, batch
+                    yield batch
+            finally:
+                end_workers(batches)
         if again:
             yield from self._streamed(epoch, start)
 
-    def _require_repetition(self) -> None:
-        """What is read ahead from an iterable that does not start afresh would be lost to training."""
-        self._repeats = True
-        starts = [tree.tensors(getattr(next(iter(self._stream(0, 0)), None), "data", None)) for _ in range(2)]
+    def _compare_two_starts(self) -> None:
+        """An iterable may keep its place where Python cannot see it, as in a folder of files or on a server."""
+        self._compared = True
+        starts = [tree.tensors(getattr(next(self.peek(), None), "data", None)) for _ in range(2)]
         if len(starts[0]) != len(starts[1]) or not all(map(identical, *starts)):
             warn(
                 f"{self.name} starts with another batch each time it is read, so what planning reads ahead may be "
@@ -330,11 +331,12 @@ class Source:
             shuffle = type(sampler) is RandomSampler
         return torch.randperm(len(self.dataset), generator=generator) if shuffle else range(len(self.dataset))
 
-    def _stream(self, epoch: int, start: int) -> StreamReader:
-        return StreamReader(self.reader, self.batch_size or 1, self.drop_last, epoch, start, replay=not self.stateful)
+    def _pass(self, begin: Opener, epoch: int, start: int) -> StreamReader:
+        size = self.batch_size or 1
+        return StreamReader(self.reader, begin, size, self.drop_last, epoch, start, replay=not self.stateful)
 
     def _through_workers(self, dataset: Any, **options: Any) -> DataLoader[Any]:
-        options |= {name: getattr(self._loader, name) for name in _WORKER_OPTIONS}
+        options = {name: getattr(self._loader, name) for name in _WORKER_OPTIONS} | options
         # With no generator of its own, a DataLoader would draw a seed from the model's.
         generator = torch.Generator().manual_seed(self._seed)
         return DataLoader(dataset, None, num_workers=self.workers, collate_fn=as_is, generator=generator, **options)

@@ -16,6 +16,7 @@ from truefit.core.state import modes_kept, modules_of, untouched
 from truefit.core.task import Task, as_task, build_optimizer
 from truefit.core.weight_files import Stored, locate
 from truefit.data.source import Source
+from truefit.data.streams import ready_to_send
 from truefit.engine.engine import Engine
 from truefit.memory import gauge
 from truefit.parallel.holdings import Originals, buffers_on
@@ -96,4 +97,5 @@ def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, devic
     if is_in_group():
         return choose(locate(task.model, task.weights))
     require_devices(device, devices)
+    ready_to_send(task)
     return on_team(task, 1, device, lambda seat: choose(seat.stored))

@@ -64,7 +64,7 @@ class Loop:
         self._random = RandomState.from_dict(state["random"], self.engine.device)
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
-            self.train.restore(state["data"])
+            self.train.restore(state["data"], run.epoch)
         restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.crew.rank == 0)
         modes = [state["modes"].get(name, mode) for name, mode in self._modes().items()]
         adopt_modes(list(run.model.modules()), modes)
@@ -85,7 +85,7 @@ class Loop:
             "steward": self.steward.state_dict(),
             "place": asdict(self._place),
             "random": RandomState.capture(self.engine.device).to_dict(),
-            "data": self.train.dataset.state_dict() if self.train.stateful else None,
+            "data": self.train.stream.state() if self.train.stateful else None,
             "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.hooks.own)),
         }
 

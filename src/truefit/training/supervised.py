@@ -64,7 +64,9 @@ def evaluate(
 
     while True:
         try:
-            return engine.evaluate(batches)
+            metrics = engine.evaluate(batches)
+            source.stream.end_validation()
+            return metrics
         except _PlanChanged:
             continue
         except Exception as error:

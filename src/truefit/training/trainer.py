@@ -24,6 +24,7 @@ from truefit.core.recipe.steps import attached, following
 from truefit.core.state import gradients_aside, lazy_parameter, modules_of
 from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
+from truefit.data.streams import ready_to_send
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.metrics import unsynced
@@ -177,6 +178,7 @@ class Trainer:
         if not task.model.training:  # here, since a worker starts without the weights that `train` may unfold
             task.model.train()
         if (processes := self._processes(plan)) > 1:
+            ready_to_send(task)
             worker = self._for_workers()
             try:
                 self._run = fit_on_team(
@@ -201,6 +203,7 @@ class Trainer:
         trained = self._run is not None and self._run.model is task.model
         position = Position(self.current_epoch, 0, self.global_step) if trained else None
         if (processes := self._processes(plan)) > 1:
+            ready_to_send(task)
             worker = self._for_workers()
             try:
                 return on_team(

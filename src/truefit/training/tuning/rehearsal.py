@@ -41,8 +41,8 @@ class Rehearsal:
         source = self.source
         for self._epoch in itertools.count():
             self._batch = 0
-            # A stateful iterable keeps its place only when it is peeked at.
-            stream: Any = source.peek(self._epoch) if source.stateful or full_only else source.batches(self._epoch)
+            # An iterable keeps its place only when it is peeked at.
+            stream: Any = source.batches(self._epoch) if source.indexed and not full_only else source.peek(self._epoch)
             with closing(stream):
                 for batch in itertools.islice(stream, limit):
                     if not (full_only and self._batch and (batch.samples or 0) < (source.batch_size or 0)):
