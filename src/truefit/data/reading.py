@@ -65,6 +65,8 @@ class Reader(Dataset[Batch]):
     ) -> None:
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
         self._collate, self._seed = collate, seed
+        # Told of an iterable's samples, by epoch and position. Position -1, with no sample, comes before each pass.
+        self.on_sample: Callable[[int, int, Any], None] | None = None
         self._holds_graphs: bool | None = None
         self._stacks = collate is default_collate and not ready_made
         self.slicer = Slicer(dataset) if self._stacks and can_slice(dataset) else None
@@ -85,7 +87,7 @@ class Reader(Dataset[Batch]):
         if self.slicer is not None and (batch := self.slicer.batch(job.indices)) is not None:
             return batch
         dataset = self.dataset
-        if _draws_nothing(dataset):  # seeding takes longer than reading such a sample
+        if draws_nothing(dataset):  # seeding takes longer than reading such a sample
             with nullcontext() if self._stacks else aside():
                 return self.collate([dataset[index] for index in job.indices], job.epoch, job.number)
         with aside():
@@ -94,6 +96,9 @@ class Reader(Dataset[Batch]):
                 self.seed_sample(job.epoch, position)
                 samples.append(dataset[index])
             return self.collate(samples, job.epoch, job.number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_sample": None}  # a worker has nobody to tell
 
     def fingerprint(self) -> Fingerprint | None:
         """Of the state on which the batches depend, or None if that cannot be followed."""
@@ -139,6 +144,8 @@ class StreamReader(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         reader, epoch = self._reader, self._epoch
+        if reader.on_sample is not None:
+            reader.on_sample(epoch, -1, None)
         with aside():
             reader.seed_sample(epoch, -1)
             stream = self._begin()
@@ -160,13 +167,15 @@ class StreamReader(IterableDataset[Batch]):
             self._reader.seed_sample(self._epoch, position)
             if (sample := next(stream, _END)) is _END:
                 return
+            if self._reader.on_sample is not None:
+                self._reader.on_sample(self._epoch, position, sample)
             yield sample
 
 
-def _draws_nothing(dataset: Any) -> bool:
+def draws_nothing(dataset: Any) -> bool:
     """Whether reading it runs no code of the user's."""
     if type(dataset) is Subset:
-        return type(dataset.indices) in _STORES and _draws_nothing(dataset.dataset)
+        return type(dataset.indices) in _STORES and draws_nothing(dataset.dataset)
     if type(dataset) is ConcatDataset:
-        return len(dataset.datasets) <= _MOST_PARTS and all(map(_draws_nothing, dataset.datasets))
+        return len(dataset.datasets) <= _MOST_PARTS and all(map(draws_nothing, dataset.datasets))
     return type(dataset) in _STORES

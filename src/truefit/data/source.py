@@ -23,7 +23,7 @@ from truefit.core import pyg, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import ConfigError, DataError, warn
 from truefit.core.plan import Plan
-from truefit.core.randomness import derive_seed
+from truefit.core.randomness import aside, derive_seed
 from truefit.core.share import portion
 from truefit.core.state import identical
 from truefit.core.task import Task, is_map_style
@@ -62,7 +62,7 @@ class Source:
         self.dataset: Any = data if loader is None or opaque else loader.dataset
         self.indexed = not opaque and is_map_style(self.dataset)
         self._loader = None if opaque else loader
-        self._seed = derive_seed(task.seed, self.name)
+        self.seed = derive_seed(task.seed, self.name)
         self._shuffle = False if validation and loader is None else None if validation else task.shuffle
         self.drop_last = self._loader is not None and self._loader.drop_last
 
@@ -88,8 +88,8 @@ class Source:
             collate = (None if own else task.collate) or graph_data.collate_of(loader)
         if not validation:
             graph_data.warn_if_padding_counts(task.model, collate)
-        self.reader = Reader(self.name, self.dataset, collate, self._seed, ready_made=ready_made)
-        self.stream = Stream(self.dataset, self._seed)
+        self.reader = Reader(self.name, self.dataset, collate, self.seed, ready_made=ready_made)
+        self.stream = Stream(self.dataset, self.seed)
         self._compared = self._restored = False
         self._latest: Batch | None = None  # of an iterable
         self._jobs = Jobs()
@@ -201,6 +201,28 @@ class Source:
             return batch
         raise self.no_batch_error(0)
 
+    def spread_samples(self, count: int) -> list[tuple[int, Any]]:
+        """The position and the index of some samples of the first epoch: from all over it, or a sampler's first."""
+        order = self._order(0)
+        if isinstance(order, range | torch.Tensor):
+            positions = sorted({number * (len(order) - 1) // (count - 1) for number in range(count)})
+            return [(position, int(order[position])) for position in positions]
+        places = (place for job in self._jobs_in(order, 0, 0) for place in enumerate(job.indices, job.position))
+        return list(itertools.islice(places, count))
+
+    def first_samples(self, count: int) -> Iterator[Any]:
+        """Of an iterable, as the first epoch has them. Whoever asks must put it back."""
+        with aside():
+            self.reader.seed_sample(0, -1)
+            samples = self.stream.first_pass()
+        for position in range(count):
+            with aside():
+                self.reader.seed_sample(0, position)
+                sample = list(itertools.islice(samples, 1))
+            if not sample:
+                return
+            yield sample[0]
+
     def no_batch_error(self, epoch: int) -> DataError:
         if epoch:
             return DataError(f"{self.name} gave no batch in epoch {epoch + 1}. Its __iter__ must start afresh.")
@@ -261,7 +283,7 @@ class Source:
         elif self.reader.ready_made:
             groups = ([index] for index in groups)
         position, counters = 0, samplers.counters(order) if epoch == 1 else {}
-        for number, group in enumerate(samplers.drawn(groups, self._seed, epoch)):
+        for number, group in enumerate(samplers.drawn(groups, self.seed, epoch)):
             samplers.warn_if_it_counts_epochs(order, counters)
             if number >= start:
                 yield Job(epoch, number, position, group)
@@ -319,7 +341,7 @@ class Source:
     def _order(self, epoch: int) -> Any:
         """The epoch's indices, or its groups of indices: a sequence, or the user's sampler."""
         loader = self._loader
-        generator = torch.Generator().manual_seed(derive_seed(self._seed, "order", epoch))
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
         shuffle = self._shuffle is not False
         if loader is not None and loader.batch_size is None and loader.batch_sampler is not None:
             return samplers.for_epoch(loader.batch_sampler, epoch, generator, self.dataset)
@@ -338,7 +360,7 @@ class Source:
     def _through_workers(self, dataset: Any, **options: Any) -> DataLoader[Any]:
         options = {name: getattr(self._loader, name) for name in _WORKER_OPTIONS} | options
         # With no generator of its own, a DataLoader would draw a seed from the model's.
-        generator = torch.Generator().manual_seed(self._seed)
+        generator = torch.Generator().manual_seed(self.seed)
         return DataLoader(dataset, None, num_workers=self.workers, collate_fn=as_is, generator=generator, **options)
 
     def _refuse_what_cannot_apply(self, task: Task, loader: DataLoader[Any] | None, opaque: bool) -> None:

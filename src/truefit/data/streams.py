@@ -60,6 +60,10 @@ class Stream:
             self.dataset.load_state_dict(state)
         self._place = [copy.deepcopy(state)]
 
+    def first_pass(self) -> Iterator[Any]:
+        """Of one that `repeats`. It is not put back, so that a second pass shows what is left to chance."""
+        return begin(_twin(self.dataset) if _is_of_datasets(self.dataset) else self.dataset, 0)
+
     def repeats(self) -> bool:
         """Whether it can be put back as it was. To find out, it may read a sample."""
         if not self._repeats and not self._usable_tape() and not _live_in(self.dataset):
@@ -221,7 +225,8 @@ def _alike(a: Any, b: Any) -> bool:
     return same_data(a, b) or not same_data(a, a)
 
 
-def _reached(dataset: Any) -> list[Any]:
+def values_near(dataset: Any) -> list[Any]:
+    """What a data set and the methods of its class reach in a few steps."""
     kinds = [kind for kind in type(dataset).__mro__ if not is_library_class(kind)]
     roots = [dataset, *(dict(vars(kind)) for kind in kinds)]
     return [slot.get() for slot in reachable(roots).values()]
@@ -235,7 +240,7 @@ def _live_in(dataset: Any) -> list[Any]:
             return not value.closed and value.readable()
         return isinstance(value, Iterator) or any(hasattr(type(value), name) for name in _RECEIVERS)
 
-    return [value for value in _reached(dataset) if value is not dataset and is_live(value)]
+    return [value for value in values_near(dataset) if value is not dataset and is_live(value)]
 
 
 def _goes_on(live: list[Any]) -> bool:
@@ -247,7 +252,7 @@ def _watch(dataset: Any) -> Callable[[], bool]:
     """A function that tells whether its state has changed. Where a Fingerprint cannot follow all, what is near it."""
 
     def near() -> list[tuple[Any, int]]:
-        return [(value, len(value) if isinstance(value, CONTAINERS) else 0) for value in _reached(dataset)]
+        return [(value, len(value) if isinstance(value, CONTAINERS) else 0) for value in values_near(dataset)]
 
     def has_moved() -> bool:
         now = near()

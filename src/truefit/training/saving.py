@@ -12,6 +12,7 @@ from truefit.checkpoint.encoding import Encoder
 from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
 from truefit.core.task import Task
+from truefit.data.marks import DataMarks
 from truefit.data.source import Source
 from truefit.engine.engine import Engine
 from truefit.training.goal import Goal
@@ -26,9 +27,16 @@ class Saver:
     """Saves every so many updates, or else by the clock, and after a validation that is among the best."""
 
     def __init__(
-        self, store: Store, engine: Engine, identity: dict[str, Any], every: int | None, goal: Goal, keep_best: int
+        self,
+        store: Store,
+        engine: Engine,
+        identity: dict[str, Any],
+        data: DataMarks,
+        every: int | None,
+        goal: Goal,
+        keep_best: int,
     ) -> None:
-        self._store, self._engine, self._every = store, engine, every
+        self._store, self._engine, self._data, self._every = store, engine, data, every
         self._identity = identity | {"scheduler": engine.scheduler and type(engine.scheduler).__name__}
         self._goal, self._keep_best = goal, keep_best
         self._best_scores: list[float] = []
@@ -39,10 +47,16 @@ class Saver:
         """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none."""
         if (checkpoint := self._latest()) is None:
             return None
-        if (then := checkpoint.entry("saver").get("goal")) not in (None, self._goal.text):
+        saved = checkpoint.entry("saver")
+        if (then := saved.get("goal")) not in (None, self._goal.text):
             raise CheckpointError(
                 f"The checkpoints up to {checkpoint.path} are ranked by best={then!r}, and cannot be compared with "
                 f"ones ranked by {self._goal.text!r}. Undo the change to resume, or use another run_dir."
+            )
+        if "marks" in saved and (difference := self._data.difference(saved["marks"])):  # earlier releases kept none
+            raise CheckpointError(
+                f"{checkpoint.path} was trained on other train_data, or on its rows in another order: {difference}. "
+                "Undo the change to resume. To go on with this data, use load_weights and another run_dir."
             )
         state = self._restore(checkpoint, self._contents({}))
         self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
@@ -67,6 +81,7 @@ class Saver:
         steps = self._engine.steps
         score = self._scored[1] if self._scored and self._scored[0] == steps else None
         own: dict[str, Any] = {"best_scores": self._best_scores, "scored": self._scored}
+        own["marks"] = self._data.state_dict()
         if self._scored:
             own["goal"] = self._goal.text
         self._write(steps, self._contents(state | {"saver": own}), score if score != float("inf") else None)

@@ -23,6 +23,7 @@ from truefit.core.recipe.course import Course, Position
 from truefit.core.recipe.steps import attached, following
 from truefit.core.state import gradients_aside, lazy_parameter, modules_of
 from truefit.core.task import Task, build_optimizer
+from truefit.data.marks import DataMarks
 from truefit.data.source import Source
 from truefit.data.streams import ready_to_send
 from truefit.engine.demand import Demand
@@ -228,7 +229,7 @@ class Trainer:
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
             engine = Engine(task, plan, post.device, lambda: limits.total_steps(train), optimizer, crew)
             stack.callback(engine.gradients.clear)
-            saver = self._saver(stack, post, engine, identity)
+            saver = self._saver(stack, post, engine, identity, train)
             steward = self._steward(stack, engine, {train: limits.train_batches, val: limits.val_batches})
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
@@ -296,13 +297,15 @@ class Trainer:
     def _stops_early(self) -> bool:
         return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
 
-    def _saver(self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any]) -> Saver | None:
+    def _saver(
+        self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any], train: Source
+    ) -> Saver | None:
         if self.run_dir is None:
             return None
         keep_frozen = not base_can_be_rebuilt(engine.task.model)
         store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
         post.lock(stack, store)
-        return post.saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
+        return post.saver(store, engine, identity, DataMarks(train), self.checkpoint_every, self._goal, self._keep[1])
 
     def _steward(self, stack: ExitStack, engine: Engine, limits: dict[Source | None, int | None]) -> Steward:
         steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
