@@ -152,3 +152,11 @@ def test_a_frozen_module_with_two_parents_stays_frozen():
     model = nn.Sequential(nn.Sequential(norm).eval(), nn.Sequential(nn.Linear(4, 4).double(), norm))
     fit(make_task(model, points(32), points(32), batch_size=32), max_epochs=2)
     assert (norm.training, norm.num_batches_tracked) == (False, 0)
+
+
+@pytest.mark.parametrize("layer", [Folding, Rebinding])
+def test_replicas_fold_and_unfold(layer):
+    model, losses, _ = plain(build(layer))
+    run = fit(build(layer), Plan(replicas=2), max_epochs=2)
+    assert run.losses == pytest.approx(losses, rel=1e-10)
+    assert_same_state(run.model, model, 1e-10)
