@@ -8,6 +8,7 @@ from typing import Any
 from truefit.core import randomness, tree
 from truefit.core.batch import Batch
 from truefit.core.errors import DataError, warn
+from truefit.core.modes import adopt_modes
 from truefit.core.randomness import RandomState
 from truefit.core.recipe.course import Position
 from truefit.core.recipe.steps import attached
@@ -63,12 +64,11 @@ class Loop:
         self._random = RandomState.from_dict(state["random"], self.engine.device)
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
-            self.train.restore(state["data"])
+            self.train.restore(state["data"], run.epoch)
         restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.crew.rank == 0)
-        for name, module in run.model.named_modules():
-            if name in state["modes"]:
-                module.training = state["modes"][name]
-                self._first_modes[name] = not module.training  # so that it is saved again
+        modes = [state["modes"].get(name, mode) for name, mode in self._modes().items()]
+        adopt_modes(list(run.model.modules()), modes)
+        self._first_modes |= {name: not mode for name, mode in state["modes"].items()}  # so that they are saved again
         if self.limits.reached(run.epoch - 1, run.steps - 1):
             warn(
                 f"The checkpoint of step {run.steps} is past this Trainer's limit. The model gets its weights, and "
@@ -85,7 +85,7 @@ class Loop:
             "steward": self.steward.state_dict(),
             "place": asdict(self._place),
             "random": RandomState.capture(self.engine.device).to_dict(),
-            "data": self.train.dataset.state_dict() if self.train.stateful else None,
+            "data": self.train.stream.state() if self.train.stateful else None,
             "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.hooks.own)),
         }
 

@@ -16,13 +16,16 @@ from truefit.core import randomness
 from truefit.core.arguments import flag, folder_path, optional_whole_number, parse_memory, positive_number, whole_number
 from truefit.core.devices import resolve_device
 from truefit.core.errors import ConfigError, PlanError, warn
+from truefit.core.modes import modes_tried
 from truefit.core.placement import Follow, placed
 from truefit.core.plan import Plan, as_plan
 from truefit.core.recipe.course import Course, Position
 from truefit.core.recipe.steps import attached, following
-from truefit.core.state import gradients_aside, lazy_parameter, modes_kept, modules_of
+from truefit.core.state import gradients_aside, lazy_parameter, modules_of
 from truefit.core.task import Task, build_optimizer
+from truefit.data.marks import DataMarks
 from truefit.data.source import Source
+from truefit.data.streams import ready_to_send
 from truefit.engine.demand import Demand
 from truefit.engine.engine import Engine
 from truefit.engine.metrics import unsynced
@@ -173,7 +176,10 @@ class Trainer:
             require_validation(task, "validate_every")
         if self.limit_val_batches == 0 and task.val_data is not None and self._stops_early():
             warn("EarlyStopping will never stop this run: limit_val_batches=0 turns validation off.")
+        if not task.model.training:  # here, since a worker starts without the weights that `train` may unfold
+            task.model.train()
         if (processes := self._processes(plan)) > 1:
+            ready_to_send(task)
             worker = self._for_workers()
             try:
                 self._run = fit_on_team(
@@ -198,6 +204,7 @@ class Trainer:
         trained = self._run is not None and self._run.model is task.model
         position = Position(self.current_epoch, 0, self.global_step) if trained else None
         if (processes := self._processes(plan)) > 1:
+            ready_to_send(task)
             worker = self._for_workers()
             try:
                 return on_team(
@@ -217,14 +224,12 @@ class Trainer:
         with ExitStack() as stack:
             interrupts = stack.enter_context(post.interrupts())
             stack.enter_context(following(task, course))
-            if not task.model.training:
-                task.model.train()
             meter, crew, plan, follow = _enter_device(stack, task, post, [train] if val is None else [train, val])
             optimizer = follow(build_optimizer(task))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
             engine = Engine(task, plan, post.device, lambda: limits.total_steps(train), optimizer, crew)
             stack.callback(engine.gradients.clear)
-            saver = self._saver(stack, post, engine, identity)
+            saver = self._saver(stack, post, engine, identity, train)
             steward = self._steward(stack, engine, {train: limits.train_batches, val: limits.val_batches})
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
@@ -292,13 +297,15 @@ class Trainer:
     def _stops_early(self) -> bool:
         return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
 
-    def _saver(self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any]) -> Saver | None:
+    def _saver(
+        self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any], train: Source
+    ) -> Saver | None:
         if self.run_dir is None:
             return None
         keep_frozen = not base_can_be_rebuilt(engine.task.model)
         store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
         post.lock(stack, store)
-        return post.saver(store, engine, identity, self.checkpoint_every, self._goal, self._keep[1])
+        return post.saver(store, engine, identity, DataMarks(train), self.checkpoint_every, self._goal, self._keep[1])
 
     def _steward(self, stack: ExitStack, engine: Engine, limits: dict[Source | None, int | None]) -> Steward:
         steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
@@ -335,8 +342,7 @@ def _enter_device(
     follow = stack.enter_context(placed(task, post.device))
     randomness.seed_all(task.seed, post.device)
     if lazy_parameter(task.model):
-        with modes_kept(modules_of(task)), torch.no_grad():
-            task.model.eval()
+        with modes_tried(modules_of(task), [task.model], training=False), torch.no_grad():
             Objective(task, post.device, None).run(Demand(sources[0].first()).stand_in(2))
     return meter, crew, plan, follow
 
