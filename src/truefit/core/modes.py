@@ -3,13 +3,13 @@
 loralib's layers, for one, fold their update into the weight in `train(False)` and take it out in `train(True)`.
 """
 
-import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -97,12 +97,13 @@ class _OldValues(TorchDispatchMode):
         for written in filter(_is_plain, tree.tensors(list(written_arguments(op, args, kwargs or {})))):
             for data in self._unwritten.pop(written.untyped_storage(), []):
                 self._undo.callback(self._put_back, data, self._file.tell())
-                pickle.dump(data.to("cpu", copy=True), self._file)
+                self._file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         return op(*args, **(kwargs or {}))
 
     def _put_back(self, data: Tensor, offset: int) -> None:
         self._file.seek(offset)
-        data.copy_(pickle.load(self._file))
+        saved = np.frombuffer(bytearray(self._file.read(data.nbytes)), np.uint8)
+        data.copy_(torch.from_numpy(saved).view(data.dtype).view(data.shape))
 
 
 def _is_plain(tensor: Tensor) -> bool:

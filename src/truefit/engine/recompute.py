@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truefit.core import pyg, randomness, rounding, tf32, torch_private, tree
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
-from truefit.core.state import Attributes, Buffers, is_dense, view_of
+from truefit.core.state import Attributes, Buffers, Snapshot, is_dense, reached_by, view_of
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.split.leftovers import spoiled
@@ -26,7 +26,7 @@ _NEGLIGIBLE = 2**14  # elements, whose copy no budget notices
 
 
 class InputChanged(Exception):
-    """A block's input was changed in place before it could be recomputed. The update is made again with copies."""
+    """A block's input or state was changed before it could be recomputed. The update is made again with copies."""
 
 
 class Recomputer:
@@ -36,6 +36,7 @@ class Recomputer:
         self._model, self._device = model, device
         self._blocks: dict[str, nn.Module] = {}
         self.copy_inputs = False
+        self._stateful: set[nn.Module] = set()
 
     def choose(self, recompute: bool | int, *, whole: bool = False) -> None:
         """With `whole`, the model is one block whatever it is made of."""
@@ -50,7 +51,7 @@ class Recomputer:
 
     @contextmanager
     def _applied(self, audit: bool) -> Iterator[None]:
-        shared = _Shared(audit)
+        shared = _Shared(audit, self._stateful)
         with ExitStack() as stack:
             for name, block in self._blocks.items():
                 forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, shared)
@@ -83,12 +84,14 @@ class _Shared:
     """What the calls of all blocks have in common.
 
     Attributes:
+        stateful: the blocks that have been seen to change Python state, all of which is put back for their replay.
         carried: the activations inside objects, such as a cache of keys and values, each with its _Input. Every
             block is handed those of all blocks before it, so their calls share one record of each.
         replaying: the blocks that are being recomputed just now.
     """
 
     audit: bool
+    stateful: set[nn.Module]
     carried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     replaying: list[str] = field(default_factory=list)
 
@@ -133,6 +136,8 @@ class _Call:
         self._buffers = Buffers(self._modules)
         self._attributes = Attributes(self._modules)
         self._random = randomness.RandomState.capture(device)
+        self._start = _state_of(self._modules, device) if block in shared.stateful else None
+        self._outside = reached_by(self._modules) if shared.audit and self._start is None else None
         self._own: list[_Input] = []
         self._borrowed: dict[int, _Input] = {}  # from earlier calls, by the id of the tensor
         self._recomputing = False
@@ -158,7 +163,11 @@ class _Call:
         if self._audit:
             with torch_private.function_modes_off():
                 self._fingerprint = _fingerprint(output)
+        if self._outside is not None:
             self._counters = [change for change in self._attributes.changed() if type(change[2]) in (int, float)]
+            with torch_private.function_modes_off():
+                if any(not (change.is_log or change.is_cache) for change in self._outside.changes()):
+                    self._keep_state()
         return output
 
     def _again(self) -> Any:
@@ -195,7 +204,13 @@ class _Call:
 
     def _compare(self, output: Any) -> None:
         if not _agree(self._fingerprint or [], output, tf32.may_run(self._random.device, self._modules)):
-            raise self._refusal("its output depends on state that truefit cannot put back, such as a Python counter")
+            if self._start is None:
+                self._keep_state()
+            raise self._refusal("its output depends on state that truefit cannot reach")
+
+    def _keep_state(self) -> None:
+        self._shared.stateful.add(self._modules[0])
+        raise InputChanged
 
     def _refusal(self, cause: str) -> PlanError:
         return PlanError(
@@ -207,6 +222,9 @@ class _Call:
             raise InputChanged
         args, kwargs = _replica(self._kept, self._lend, {})
         attributes = Attributes(self._modules)
+        now = None if self._start is None else _state_of(self._modules, self._random.device)
+        if self._start is not None:
+            self._start.restore()
         self._attributes.restore(replayed_only=True)
         self._shared.replaying.append(self._name)
         self._recomputing = True
@@ -218,6 +236,8 @@ class _Call:
             self._recomputing = False
             self._shared.replaying.pop()
             attributes.restore(replayed_only=True)
+            if now is not None:
+                now.restore()
 
     def _keep(self, tensor: Tensor, in_object: bool) -> Tensor:
         carried = in_object and not self._copy_inputs and tensor.grad_fn is not None and is_dense(tensor)
@@ -239,6 +259,10 @@ class _Call:
         if tensor.requires_grad:
             tensor.register_hook(lambda _: _trip(self._name, self._recomputing))
         return tensor.clone() if self._copy_inputs else tensor
+
+
+def _state_of(modules: list[nn.Module], device: torch.device) -> Snapshot:
+    return Snapshot(modules, device, attributes=True, outside=[reached_by(modules)])
 
 
 def _trip(name: str, recomputing: bool) -> None:

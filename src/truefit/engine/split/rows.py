@@ -119,6 +119,14 @@ def picks(name: str, sources: list[tuple[Tensor, Rows]]) -> bool:
     return by_data or (name == "getitem" and any(t.dtype == torch.bool for t, _ in sources))
 
 
+def tallies(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Tensor) -> bool:
+    """Whether the function adds up rows in fixed bins, as a load-balancing term does with each expert's tokens."""
+    if name == "histc":
+        bounds = dict(zip(("bins", "min", "max"), args[1:], strict=False)) | kwargs
+        return bounds.get("min", 0) != bounds.get("max", 0)
+    return name == "scatter_add" and bool(args) and args[0] is not rows and args[0].ndim == 1
+
+
 def sums_products(name: str, result: Tensor, *, strict: bool) -> bool:
     """Whether the function is a dot product. A full `einsum` may also be a product of sums, which the check finds."""
     return result.ndim == 0 and (name in ("dot", "vdot", "matmul", "inner") or (name == "einsum" and not strict))

@@ -223,6 +223,8 @@ class Tracker(TorchDispatchMode):
         given = can_give(call.name, call.given) and (shared or dim is not None) and output.is_cpu
         order = tuple(sorted(range(output.ndim), key=lambda dim: -output.stride(dim)))
         self.draws.append(Draw(call.name, dim, order) if given else None)
+        if shared and call.name == "bernoulli" and self._is_trusted():
+            return found  # dropout on a table of positions, whose mask every micro-batch is given
         if shared or call.name == "randperm":
             return [Mark(Kind.MIXED, f"{self._where()} {_SHARED_DRAW}")]
         if dim is not None and found[0].kind is Kind.ROWS:
@@ -305,7 +307,9 @@ class Tracker(TorchDispatchMode):
         elif (
             not masks and all(self.read(index).kind is Kind.ROWS for index in indices) and self._may_meet(call, indices)
         ):
-            return [Mark(Kind.MIXED, f"{where} picks or groups rows by their values")]
+            source = call.inputs[-1]
+            is_tally = call.name == "scatter_add" and source.ndim == 1 and marks[0].owners is None and not marks[-1].learned
+            return [Mark(Kind.SUM if is_tally else Kind.MIXED, f"{where} picks or groups rows by their values")]
         return None
 
     def _may_meet(self, call: rules.Call, indices: list[Tensor]) -> bool:

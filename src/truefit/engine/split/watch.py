@@ -30,7 +30,9 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 class _Scalar:
     """The mark of a tensor that holds a node of the formula, for as long as nothing changes it unseen."""
 
-    def __init__(self, node: Node, tensor: Tensor) -> None:
+    def __init__(self, node: Node, tensor: Tensor, *, is_tally: bool = False) -> None:
+        """A tally counts the rows of each kind. It may route them too, which only the Tracker tells from mixing."""
+        self.is_tally = is_tally
         self.node, self._version, self._origin = node, torch_private.version(tensor), tensor.grad_fn
 
     def describes(self, tensor: Tensor) -> bool:
@@ -150,7 +152,12 @@ class Watch(TorchFunctionMode):
         if name in _ESCAPES or getattr(function, "__name__", "") in _ESCAPES:
             return self._escaped(marked[0][1], function(*args, **kwargs))
         if all(isinstance(mark, _Scalar) for _, mark in marked):
-            return self._extend_formula(function, name, args, kwargs, in_place)
+            result = self._extend_formula(function, name, args, kwargs, in_place)
+            if all(mark.is_tally for _, mark in marked if isinstance(mark, _Scalar)):
+                for output in _tensors((result,)):
+                    if isinstance(extended := self._read(output), _Scalar):
+                        extended.is_tally = True
+            return result
         if name == "batch_norm":
             self._refuse_batch_statistics(args, kwargs)
         result = function(*args, **kwargs)
@@ -179,7 +186,8 @@ class Watch(TorchFunctionMode):
         sources = [(tensor, mark) for tensor, mark in marked if isinstance(mark, Rows)]
         mixed = next((mark.mixed for _, mark in sources if mark.mixed), None)
         # The gradient of a sum over rows belongs to the rows again, as in a gradient penalty.
-        if len(sources) < len(marked) and function is not torch.autograd.grad:
+        has_sums = any(isinstance(mark, _Scalar) and not mark.is_tally for _, mark in marked)
+        if has_sums and function is not torch.autograd.grad:
             mixed = mixed or f"a sum over the batch goes back into its rows, in {_here(name)}"
         (tensor, rows), result = sources[0], outputs[0]
         single = all(mark.layout is Layout.SINGLE for _, mark in sources)
@@ -215,6 +223,10 @@ class Watch(TorchFunctionMode):
         if reduces and not result.is_complex():
             size = None if picked else tensor.numel()
             self._mark(result, _Scalar(Reduction(result.clone(), count, size, mixed), result))
+            return
+
+        if not (of_graphs or mixed or result.requires_grad) and rules.tallies(name, args, kwargs, tensor):
+            self._mark(result, _Scalar(Reduction(result.clone(), None, None, None), result, is_tally=not self.strict))
             return
 
         layout, known = rules.follow(name, args, kwargs, sources, result)
