@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from tests.cuda.support import counting_waits, error_of_the_update, plain_updates
 from tests.support import assert_same_state, fit, make_task, mlp, points, sequences, tagger, token_loss
-from truefit import Plan, PlanError
+from truefit import Plan
 from truefit.core.batch import Batch
 from truefit.core.devices import for_float64
 from truefit.engine.engine import Engine
@@ -98,15 +98,10 @@ def waking(kind):
     return make_task(Waking(kind), data, batch_size=32)
 
 
-@pytest.mark.parametrize("kind", ["count", "flip"])
+@pytest.mark.parametrize("kind", ["count", "flip", "row"])
 def test_a_buffer_that_first_moves_between_two_checks_moves_once(accelerator, kind):
     model, _ = plain_updates(waking(kind), accelerator)
     assert_same_state(fit(waking(kind), Plan(micro_batch=4), device=accelerator).model, model, 1e-9)
-
-
-def test_one_that_follows_the_rows_is_refused(accelerator):
-    with pytest.raises(PlanError, match="'state' is updated from the rows"):
-        fit(waking("row"), Plan(micro_batch=4), device=accelerator)
 
 
 def test_a_device_without_float64_adds_up_on_the_host(accelerator):

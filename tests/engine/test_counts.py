@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.engine.test_refusals import assert_refused
-from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points, sequences, tagger, token_loss
+from tests.engine.test_refusals import assert_takes_split_calls
+from tests.support import assert_trains_like_plain_loop, make_task, mlp, points, sequences, tagger, token_loss
 from truefit import Plan, Trainer, verify
 
 # The rows that the Engine checks first have no positive, one, or only those.
@@ -78,18 +78,18 @@ def test_verify_passes_counts_through_python():
 
 
 @pytest.mark.parametrize("labels", ["none", "one"])
-def test_a_floor_under_the_length_of_the_picked_is_refused(labels):
+def test_a_floor_under_the_length_of_the_picked(labels):
     task = task_of(lambda losses, mask: losses.sum() / max(len(losses[mask]), 1), LABELS[labels])
-    assert_refused(task, Plan(micro_batch=1), "cannot be split exactly")
+    assert_takes_split_calls(task, Plan(micro_batch=1))
 
 
-def test_a_loop_over_the_classes_present_is_refused():
+def test_a_loop_over_the_classes_present():
     task = task_of(lambda losses, mask: sum(losses[mask == c].mean() for c in mask.unique().tolist()), LABELS["none"])
-    assert_refused(task, Plan(micro_batch=1), "`unique` at test_counts.py")
+    assert_takes_split_calls(task, Plan(micro_batch=1), "`unique` at test_counts.py")
 
 
 @pytest.mark.parametrize("count", [lambda y: (y > 0).sum().item(), lambda y: len(y[y > 0])])
-def test_a_floor_under_a_count_inside_the_model_is_refused(count):
+def test_a_floor_under_a_count_inside_the_model(count):
     class Detector(nn.Module):
         def __init__(self):
             super().__init__()
@@ -99,10 +99,10 @@ def test_a_floor_under_a_count_inside_the_model_is_refused(count):
             return {"loss": F.cross_entropy(self.net(x), y, reduction="sum") / max(count(y), 1)}
 
     data = [{"x": x, "y": y} for (x, _), y in zip(points(7), LABELS["none"], strict=True)]
-    assert_refused(make_task(Detector(), data, loss=None), Plan(micro_batch=1), "cannot be split exactly")
+    assert_takes_split_calls(make_task(Detector(), data, loss=None), Plan(micro_batch=1))
 
 
-def test_a_count_that_is_only_logged_costs_no_pass():
+def test_a_step_that_keeps_a_log_writes_it_once_for_each_update():
     sizes = []
 
     def step(model, batch):
@@ -110,11 +110,8 @@ def test_a_count_that_is_only_logged_costs_no_pass():
         sizes.append((len(output), (output.argmax(1) == batch[1]).sum().item()))
         return 0.5 * F.cross_entropy(output, batch[1])
 
-    fit(make_task(data=points(21), step=step), Plan(micro_batch=4), max_steps=2)
-    checked = len(sizes)
-    sizes.clear()
-    fit(make_task(data=points(21), step=step), Plan(micro_batch=4), max_steps=3)
-    assert [rows for rows, _ in sizes[checked:]] == [4, 3]
+    assert_takes_split_calls(make_task(data=points(21), step=step), Plan(micro_batch=4), "'sizes'", memory="8GB")
+    assert sizes[6:] == sizes[:6]  # which the plain loop wrote
 
 
 @pytest.mark.parametrize("batch_size", [3, 5])
@@ -158,7 +155,7 @@ def test_a_step_that_draws_its_targets_is_still_checked(mixing):
 
     task = make_task(tagger(), sequences([1] * 7, length=30), step=step)
     if mixing:
-        assert_refused(task, Plan(micro_batch=3), "mixes rows")
+        assert_takes_split_calls(task, Plan(micro_batch=3), "mixes rows")
     else:
         assert verify(task, Plan(micro_batch=3)).ok
 

@@ -1,6 +1,7 @@
-"""What cannot be split exactly is refused, with its cause, before a weight changes."""
+"""What cannot be accumulated takes a slower way, and what saves nothing is refused before a weight changes."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -45,17 +46,22 @@ def assert_refused(task, plan, match):
     assert_same_state(task.model, before)
 
 
+def assert_takes_split_calls(task, plan, cause="", **options):
+    run = assert_trains_like_plain_loop(task, plan, **options)
+    assert re.match(f"split calls, since .*{cause}", run.way), run.way
+
+
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("name", MIXERS)
 def test_a_model_that_mixes_rows_by_its_own_code(name, size):
-    assert_refused(make_task(Between(MIXERS[name])), Plan(micro_batch=size), "cannot be split exactly")
+    assert_takes_split_calls(make_task(Between(MIXERS[name])), Plan(micro_batch=size))
 
 
 @pytest.mark.parametrize("loss", [F.cross_entropy, OTHER_LOSSES["dice"]])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_float64_is_checked_as_float64(loss, recompute):
     task = make_task(Between(lambda h: h * (1 + 1e-6 * len(h))), loss=loss)
-    assert_refused(task, Plan(micro_batch=2, recompute=recompute), "cannot be split exactly")
+    assert_takes_split_calls(task, Plan(micro_batch=2, recompute=recompute))
 
 
 def test_batch_norm_is_named():
@@ -71,14 +77,13 @@ def test_batch_norm_in_eval_mode_is_split():
 @pytest.mark.parametrize("name", OTHER_LOSSES)
 def test_a_step_that_is_no_sum_of_reductions(name):
     task = make_task(step=lambda model, batch: OTHER_LOSSES[name](model(batch[0]), batch[1]))
-    assert_refused(task, Plan(micro_batch=4), "cannot be split exactly")
+    assert_trains_like_plain_loop(task, Plan(micro_batch=4))
 
 
-def test_mixing_that_starts_late_is_refused_at_once():
+def test_mixing_that_starts_late():
     model = Between(lambda h: h - h.mean(0) if h.abs().max() > 100 else h)
     data = points(8) + [(1000 * x, y) for x, y in points(4)]
-    with pytest.raises(PlanError, match="cannot be split exactly"):
-        fit(make_task(model, data, batch_size=4), Plan(micro_batch=2))
+    assert_takes_split_calls(make_task(model, data, batch_size=4), Plan(micro_batch=2), "into Python", epochs=1)
 
 
 def test_a_tensor_without_the_rows_first():
@@ -87,7 +92,7 @@ def test_a_tensor_without_the_rows_first():
         return {"y": labels, "x": inputs.T}
 
     task = make_task(collate=collate, step=lambda model, batch: F.cross_entropy(model(batch["x"].T), batch["y"]))
-    assert_refused(task, Plan(micro_batch=2), r"batch\['x'\] has shape \(4, 7\)")
+    assert_takes_split_calls(task, Plan(micro_batch=2), r"batch\['x'\] has shape \(4, 7\)")
 
 
 def test_exact_false_splits_with_a_warning():

@@ -151,17 +151,7 @@ def test_clipping_happens_once_on_the_whole_gradient(precision):
 
 
 def test_two_passes_use_the_same_dropout_masks_twice():
-    model, masks = mlp(dropout=0.5), []
-    task = make_task(model, points(6), loss=contrastive)
-    expected = mlp(dropout=0.5)
-    torch.manual_seed(task.seed)
-    inputs = torch.stack([x for x, _ in task.train_data])
-    contrastive(torch.cat([expected(piece) for piece in inputs.split(2)]), None).backward()
-    sgd_step = [p - 0.1 * p.grad for p in expected.parameters()]
-    model[1][3].register_forward_hook(lambda _, __, out: masks.append(out))
-    fit(task, Plan(micro_batch=2))
-    assert (masks[-1] == 0).any()
-    torch.testing.assert_close(list(model.parameters()), sgd_step, rtol=1e-9, atol=1e-9)
+    assert_trains_like_plain_loop(make_task(mlp(dropout=0.5), points(6), loss=contrastive), Plan(micro_batch=2))
 
 
 def test_nested_batches_are_cut_by_rows():

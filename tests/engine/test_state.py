@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.engine.test_refusals import assert_refused
-from tests.support import assert_same_state, assert_trains_like_plain_loop, fit, make_task, mlp, points
+from tests.engine.test_refusals import assert_refused, assert_takes_split_calls
+from tests.support import assert_same_state, assert_trains_like_plain_loop, fit, make_task, mlp, plain_loop, points
 from truefit import Plan, PlanError, verify
 
 
@@ -54,10 +54,12 @@ def faint_number(model, output):
         (faint_average("centre"), r"a tensor of shape \(3,\)"),
     ],
 )
-def test_state_that_only_later_updates_would_show_is_refused(rule, cause):
+def test_state_that_only_later_updates_would_show_is_changed_once(rule, cause):
     task = make_task(Stateful(rule))
-    assert_refused(task, Plan(micro_batch=2), cause)
-    assert not task.model.centre.any()
+    plain = plain_loop(task, 2)[0]
+    assert_takes_split_calls(task, Plan(micro_batch=2), cause)
+    assert (task.model.calls, task.model.scale) == pytest.approx((plain.calls, plain.scale))
+    torch.testing.assert_close(task.model.centre, plain.centre)
 
 
 def logs(model, output):
@@ -97,9 +99,11 @@ def mean_teacher():
     return make_task(model, points(dtype=torch.float32), step=step), teacher
 
 
-def test_a_teacher_that_the_step_averages_is_refused():
-    with pytest.raises(PlanError, match="changed by each piece.*on_update"):
-        fit(mean_teacher()[0], Plan(micro_batch=2))
+def test_a_teacher_that_the_step_averages_is_averaged_once():
+    (plain_task, plain_teacher), (task, teacher) = mean_teacher(), mean_teacher()
+    plain_loop(plain_task)
+    fit(task, Plan(micro_batch=2))
+    assert_same_state(teacher, plain_teacher, 1e-7)
 
 
 def test_verify_leaves_a_teacher_as_it_was():
@@ -126,12 +130,11 @@ def test_a_shared_tuple_as_long_as_a_piece_is_not_cut():
     assert_trains_like_plain_loop(make_task(data=points(14), step=step, collate=collate), Plan(micro_batch=2))
 
 
-def test_an_error_about_shapes_says_that_it_met_a_piece():
+def test_a_step_that_fails_on_one_row_gets_the_whole_batch():
     def step(model, batch):
         return F.binary_cross_entropy_with_logits(model(batch[0]).squeeze(), (batch[1] > 0).double())
 
-    with pytest.raises(ValueError, match=r"(?s)Target size.*squeeze\(\)"):
-        fit(make_task(mlp(outputs=1), step=step), Plan(micro_batch=1))
+    assert_takes_split_calls(make_task(mlp(outputs=1), step=step), Plan(micro_batch=1), "Target size")
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -148,8 +151,7 @@ def test_a_last_piece_of_one_row_is_checked():
         return (scores / scores.ndim).square().mean()
 
     task = make_task(data=points(37), step=step, batch_size=10)
-    with pytest.raises(PlanError, match="cannot be split exactly"):
-        fit(task, Plan(micro_batch=6), max_epochs=1)
+    assert_takes_split_calls(task, Plan(micro_batch=6), epochs=1)
 
 
 def test_verify_leaves_the_statistics_of_a_teacher_as_they_were():
@@ -169,12 +171,23 @@ def tensor_counter(model, output):
     return output * (2 if model.centre[0] > 50 else 1)
 
 
-@pytest.mark.parametrize("plan", [Plan(micro_batch=2), Plan(recompute=True)])
+def in_blocks(rule):
+    return make_task(nn.Sequential(Stateful(rule), nn.Linear(3, 4).double(), Stateful(rule)))
+
+
 @pytest.mark.parametrize("rule", [warm_up, unread_average, tensor_counter])
-def test_state_that_would_advance_twice_is_refused_in_a_block(rule, plan):
-    model = nn.Sequential(Stateful(rule), nn.Linear(3, 4).double(), Stateful(rule))
+def test_state_in_a_block_advances_once_between_split_calls(rule):
+    assert_takes_split_calls(in_blocks(rule), Plan(micro_batch=2), epochs=27)
+
+
+def test_a_counter_is_put_back_for_a_block_to_be_recomputed():
+    assert_trains_like_plain_loop(in_blocks(warm_up), Plan(recompute=True), epochs=27, tolerance=0)
+
+
+@pytest.mark.parametrize("rule", [unread_average, tensor_counter])
+def test_a_tensor_that_recomputing_would_change_twice_is_refused(rule):
     with pytest.raises(PlanError, match="in a buffer"):
-        fit(make_task(model), plan, max_steps=1)
+        fit(in_blocks(rule), Plan(recompute=True), max_steps=1)
 
 
 def test_a_block_may_count_its_calls():
@@ -186,7 +199,13 @@ def test_a_block_may_count_its_calls():
     assert_trains_like_plain_loop(make_task(model), Plan(recompute=True), tolerance=0)
 
 
-def test_a_hook_that_clips_the_gradient_of_a_weight_is_refused_before_it_first_clips():
-    model = mlp()
-    model[0].weight.register_hook(lambda gradient: gradient.clamp(-5, 5))
-    assert_refused(make_task(model), Plan(micro_batch=2), "the gradient of '0.weight'")
+def test_a_hook_that_clips_the_gradient_of_a_weight_clips_it_once():
+    def clipped():
+        model = mlp()
+        model[0].weight.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        return model
+
+    plain, (inputs, labels) = clipped(), torch.utils.data.default_collate(points(32))
+    F.cross_entropy(plain(inputs), labels).backward()
+    run = fit(make_task(clipped(), points(32), batch_size=32), Plan(micro_batch=2))
+    torch.testing.assert_close(list(run.model.parameters()), [p - 0.1 * p.grad for p in plain.parameters()])

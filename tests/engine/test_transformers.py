@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import assert_trains_like_plain_loop, fit, make_task
-from truefit import Plan, PlanError, verify
+from tests.support import assert_trains_like_plain_loop, make_task
+from truefit import Plan, verify
 
 SMALL = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 
@@ -56,11 +56,11 @@ def test_recomputation_is_bit_identical_with_dropout(name):
 def test_verify_passes_a_split_with_dropout(name):
     report = verify(padded_task(build(name, 0.2)), Plan(micro_batch=2, recompute=1), steps=2)
     assert report.ok, report
-    assert "Dropout" in str(report)
+    assert "Dropout" not in str(report)
 
 
-def test_a_load_balancing_term_is_refused_in_pieces_and_exact_when_recomputed():
-    with pytest.raises(PlanError, match="cannot be split exactly"):
-        fit(padded_task(build("balanced mixtral")), Plan(micro_batch=2))
+def test_a_load_balancing_term_is_accumulated_and_exact_when_recomputed():
+    run = assert_trains_like_plain_loop(padded_task(build("balanced mixtral")), Plan(micro_batch=2), tolerance=1e-5)
+    assert run.way == "gradient accumulation"
     task = padded_task(build("balanced mixtral"))
     assert_trains_like_plain_loop(task, Plan(recompute=True), epochs=1, tolerance=0)

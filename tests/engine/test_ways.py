@@ -164,7 +164,9 @@ TERMS = {
 }
 
 
-@pytest.mark.parametrize("plan", [Plan(micro_batch=4), Plan(micro_batch=1), Plan(micro_batch=5, recompute=True)], ids=str)
+@pytest.mark.parametrize(
+    "plan", [Plan(micro_batch=4), Plan(micro_batch=1), Plan(micro_batch=5, recompute=True)], ids=str
+)
 @pytest.mark.parametrize("name", TERMS)
 def test_a_term_of_the_step(name, plan):
     way, term = TERMS[name]

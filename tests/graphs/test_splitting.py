@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch_geometric.utils import negative_sampling, scatter, structured_negativ
 
 from tests.graphs.toys import LINK, Network, assert_exact, graphs, shops, task_of
 from tests.support import fit
-from truefit import Plan, PlanError, verify
+from truefit import Plan, verify
 
 PLANS = [Plan(micro_batch=1), Plan(micro_batch=4, recompute=True), Plan(micro_nodes=12, micro_edges=20)]
 
@@ -111,28 +113,37 @@ MIXING = {
 }
 
 
+def assert_runs_whole(build, plan, cause, **options):
+    """Against whole batches, which other tests hold to a plain loop, since some of these layers draw from Python."""
+
+    def train(plan):
+        torch.manual_seed(0)
+        return fit(build(), plan, **options)
+
+    whole, split = train(Plan()), train(plan)
+    assert re.match(f"split calls, since .*({cause})", split.way), split.way
+    torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict(), rtol=1e-9, atol=1e-9)
+
+
 @pytest.mark.parametrize(("layer", "use", "cause"), MIXING.values(), ids=MIXING)
-def test_layers_that_mix_graphs_are_refused(layer, use, cause):
-    with pytest.raises(PlanError, match=cause):
-        fit(task_of(Network(layer=layer(), use=use)), Plan(micro_batch=2), max_steps=1)
+def test_layers_that_mix_graphs_run_whole(layer, use, cause):
+    assert_runs_whole(lambda: task_of(Network(layer=layer(), use=use)), Plan(micro_batch=2), cause, max_steps=1)
 
 
 @pytest.mark.parametrize("alike", [5, 14])
 def test_dependence_on_the_largest_graph_shows_when_the_first_are_alike(alike):
     """After 14, the first unequal batch is the third, at which no check is due otherwise."""
-    task = task_of(Network(use=over_padding), graphs([(4, 5)] * alike + [(9, 5)]))
-    with pytest.raises(PlanError, match="mixes rows"):
-        fit(task, Plan(micro_batch=2))
+    data = graphs([(4, 5)] * alike + [(9, 5)])
+    assert_runs_whole(lambda: task_of(Network(use=over_padding), data), Plan(micro_batch=2), "mixes rows")
 
 
-def test_pooling_that_misses_the_last_graph_of_a_piece_is_refused():
+def test_pooling_that_misses_the_last_graph_of_a_piece_runs_whole():
     def step(model, batch):
         from_edges = scatter(batch.edge_attr.sum(1, keepdim=True), batch.batch[batch.edge_index[0]])
         return F.cross_entropy(model(batch) * from_edges, batch.y)
 
     data = graphs([(3, 4)] * 5 + [(3, 0)] + [(3, 4)] * 2)
-    with pytest.raises(PlanError, match="size=batch.num_graphs"):
-        fit(task_of(data=data, step=step, batch_size=8), Plan(micro_batch=2))
+    assert_runs_whole(lambda: task_of(data=data, step=step, batch_size=8), Plan(micro_batch=2), "size=batch.num_graphs")
 
 
 def test_a_floor_on_a_count_is_not_taken_for_the_count():
@@ -140,8 +151,7 @@ def test_a_floor_on_a_count_is_not_taken_for_the_count():
         return summed(model, batch) / max(batch.num_edges, 1) + 0 * batch.num_nodes
 
     data = graphs([(3, 4)] * 5 + [(1, 0)], target="edge_label")
-    with pytest.raises(PlanError, match="cannot be split"):
-        fit(task_of(Network("edges"), data, step=step), Plan(micro_batch=1))
+    assert_runs_whole(lambda: task_of(Network("edges"), data, step=step), Plan(micro_batch=1), "")
 
 
 class Recommender(nn.Module):

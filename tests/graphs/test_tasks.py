@@ -13,7 +13,7 @@ from torch_geometric.utils import k_hop_subgraph
 
 from tests.graphs.toys import Network, by_graph, graphs, plain, task_of
 from tests.support import assert_same_state, fit, sgd
-from truefit import Callback, DataError, Plan, PlanError, Task, Trainer, verify
+from truefit import Callback, DataError, Plan, Task, Trainer, verify
 
 RIGHT = {"right": lambda output, y: output.argmax(1) == y}
 
@@ -145,8 +145,10 @@ def test_sampled_neighbours_are_no_targets(filter_per_worker):
     assert run.losses == pytest.approx(losses, rel=1e-12)
     right = (model(whole).argmax(1) == whole.y)[whole.train_mask].double().mean()
     assert run.metrics == pytest.approx({"loss": on_training_nodes(model, whole).item(), "right": right.item()})
-    with pytest.raises(PlanError, match="is one graph.*recompute=True"):
-        fit(task, Plan(micro_batch=2))
+    task.model = Network("nodes")
+    run = fit(task, Plan(micro_batch=2), max_epochs=2)
+    assert "is one graph" in run.way
+    assert run.losses == pytest.approx(losses, rel=1e-12)
 
 
 def test_parts_of_a_graph_train_and_the_whole_validates():

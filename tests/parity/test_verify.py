@@ -32,7 +32,7 @@ def test_exact_plans_pass_and_leave_no_trace(options, precision):
     assert {(c.step, c.kind) for c in report.comparisons} == {
         (step, kind) for step in (1, 2, 3) for kind in ("loss", "gradient", "weight")
     }
-    assert ("Dropout" in str(report)) == ("micro_batch" in options)
+    assert "Dropout" not in str(report)
     assert traces_of(task.model) == before
 
 

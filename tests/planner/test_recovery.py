@@ -93,18 +93,43 @@ def test_a_repeated_update_draws_the_same_numbers_on_the_host(draw, quiet_passes
     def draws(fail_at):
         drawn = []
 
-        def step(model, batch):
+        def hook(*_):  # what a step itself counts is put back when it is repeated
             drawn.append(draw() if len(drawn) >= quiet_passes else 0)
             if len(drawn) == fail_at:
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            return model(batch[0]).square().mean()
 
-        fit(make_task(step=step, batch_size=1), Plan(), max_steps=4)
+        task = make_task(batch_size=1)
+        task.model.register_forward_hook(hook)
+        fit(task, Plan(), max_steps=4)
         return drawn
 
     plain = draws(None)
     with pytest.warns(TruefitWarning, match="Out of memory at step 3"):
         assert draws(3) == [*plain[:3], *plain[2:]]
+
+
+def test_a_repeated_update_starts_from_the_state_that_the_step_had():
+    def build():
+        state = {"scale": 1.0}
+
+        def step(model, batch):
+            state["scale"] *= 0.5
+            return state["scale"] * model(batch[0]).square().mean()
+
+        return make_task(data=points(96), step=step, batch_size=32)
+
+    (model, _), task = plain_loop(build()), build()
+    passes = []
+
+    def fail_once(*_):
+        passes.append(None)
+        if len(passes) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    task.model.register_forward_hook(fail_once)
+    with pytest.warns(TruefitWarning, match="Out of memory at step 3"):
+        fit(task, Plan())
+    assert_same_state(task.model, model, 1e-12)
 
 
 @pytest.mark.parametrize("room", [5e6, 1e9])

@@ -97,7 +97,7 @@ class _OldValues(TorchDispatchMode):
         for written in filter(_is_plain, tree.tensors(list(written_arguments(op, args, kwargs or {})))):
             for data in self._unwritten.pop(written.untyped_storage(), []):
                 self._undo.callback(self._put_back, data, self._file.tell())
-                self._file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+                self._file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return op(*args, **(kwargs or {}))
 
     def _put_back(self, data: Tensor, offset: int) -> None:

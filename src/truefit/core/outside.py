@@ -1,5 +1,6 @@
 """The Python state that code reaches through its closure, globals or `self`, and putting it back."""
 
+import dis
 import functools
 import io
 import itertools
@@ -24,7 +25,7 @@ _UNSET = object()
 
 
 class Change(NamedTuple):
-    """A log has had numbers or text added to it. A cache is what a model of transformers sets at first use."""
+    """A log has had numbers or text added to it, and no code that was reached reads it. A cache is what a model of transformers sets at first use."""
 
     name: str
     is_log: bool = False
@@ -39,23 +40,32 @@ class _Place(NamedTuple):
 class Outside:
     """That state as it is now. The walk goes through the user's code and objects, and stops at those of libraries."""
 
-    def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = (), *, data: Any = None) -> None:
-        """`data` is looked into whoever has defined its classes, as a cache among a call's arguments must be."""
+    def __init__(self, roots: Iterable[Any], skipped: Collection[nn.Module] = (), *, data: Any = None) -> None:
+        """`skipped` are kept by the caller. `data` is looked into whoever has defined its classes."""
         roots = [root for root in roots if root is not None]
         self._places: list[_Place] = []
-        self._seen, self._named = set(map(id, skipped)), set[str]()
+        self._tables: list[MutableMapping[str, Any]] = []
+        self._seen, self._named, self._read = set(map(id, skipped)), set[str](), set[str]()
         # The user's own package may be installed like any library.
         self._own = {_package(root) for root in roots if isinstance(root, types.FunctionType)} - _NEVER_OWN
         self._walk([("an argument", data)], anywhere=True)
         self._walk([(getattr(root, "__name__", "self"), root) for root in roots], anywhere=False)
+        # An iterator that none of this code names, such as a trainer's own, is left alone.
+        for table in [*self._tables, *map(vars, skipped)]:
+            streams = [key for key in self._named & table.keys() if _is_stream(table[key])]
+            list(self._variables(table, table.__setitem__, streams))
 
     def changes(self) -> list[Change]:
-        return [change for place in self._places if (change := place.change())]
+        return [change for place in self._places if (change := self._change_of(place))]
 
-    def restore(self) -> None:
+    def restore(self, *, logs: bool = True) -> None:
         for place in self._places:
-            if place.change():
+            if (change := self._change_of(place)) and (logs or not change.is_log):
                 place.restore()
+
+    def _change_of(self, place: _Place) -> Change | None:
+        change = place.change()
+        return change and change._replace(is_log=change.is_log and change.name.rpartition(".")[2] not in self._read)
 
     def _walk(self, level: list[tuple[str, Any]], *, anywhere: bool) -> None:
         for _ in range(_DEPTH):
@@ -93,6 +103,7 @@ class Outside:
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         self._named |= (names := _names(function.__code__))
+        self._read |= _names_read(function.__code__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             get, put = functools.partial(_contents, cell), functools.partial(setattr, cell, "cell_contents")
             yield name, self._variable(name, get, put, used=True)
@@ -127,9 +138,8 @@ class Outside:
         return value
 
     def _table(self, name: str, table: MutableMapping[str, Any]) -> list[tuple[str, Any]]:
-        streams = [key for key, value in table.items() if key in self._named and _is_stream(value)]
         self._places.append(_container(name, table))
-        list(self._variables(table, table.__setitem__, streams))
+        self._tables.append(table)
         return [(f"{name}.{key}", value) for key, value in table.items()]
 
     def _module(self, name: str, module: nn.Module, root: nn.Module) -> list[tuple[str, Any]]:
@@ -171,13 +181,30 @@ def _is_a_namespace(value: Any) -> bool:
 
 
 def _is_stream(value: Any) -> bool:
-    return isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not hasattr(value, "write")
+    return (
+        type(value) not in tree.ATOMS
+        and isinstance(value, Iterator)
+        and not isinstance(value, io.IOBase)
+        and not hasattr(value, "write")
+    )
 
 
 @functools.lru_cache(4096)
 def _names(code: types.CodeType) -> frozenset[str]:
     inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(4096)
+def _names_read(code: types.CodeType) -> frozenset[str]:
+    """Those that it loads for more than to append to them, or to hand them on."""
+    inner = (_names_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(
+        load.argval
+        for load, use in itertools.pairwise(dis.get_instructions(code))
+        if load.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR")
+        and not (use.opname == "RETURN_VALUE" or use.argval in ("append", "add", "extend"))
+    ).union(*inner)
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -247,10 +274,13 @@ def _array(name: str, value: Any) -> list[_Place]:
 def _generator(name: str, generator: Any) -> list[_Place]:
     if isinstance(generator, random.SystemRandom) or generator is torch.default_generator:
         return []
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
     if isinstance(generator, np.random.Generator):
-        get, put = (functools.partial(f, generator.bit_generator, "state") for f in (getattr, setattr))
+        bits = generator.bit_generator
+        get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
     elif isinstance(generator, random.Random):
-        get, put = functools.partial(generator.getstate), functools.partial(generator.setstate)
+        get, put = generator.getstate, generator.setstate
     else:
         get, put = generator.get_state, generator.set_state
     saved = get()

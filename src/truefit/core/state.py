@@ -156,9 +156,11 @@ class Snapshot:
         *,
         attributes: bool = False,
         outside: Sequence[Outside] = (),
+        logs: int | None = None,
         recorder: randomness.Recorder | None = None,
     ) -> None:
-        self.buffers, self.outside = Buffers(modules), outside
+        """Logs are put back in the first `logs` of `outside`, or else in all."""
+        self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
         self._tables = [
@@ -166,10 +168,10 @@ class Snapshot:
         ]
 
     @classmethod
-    def of(cls, task: Task, device: torch.device) -> Self:
-        """All that the Task's code can be seen to change."""
+    def of(cls, task: Task, device: torch.device, *, logs: bool = True) -> Self:
+        """All that the Task's code can be seen to change. A log of the model's own goes on showing every pass."""
         modules = modules_of(task)
-        return cls(modules, device, attributes=True, outside=outside_of(task, modules))
+        return cls(modules, device, attributes=True, outside=outside_of(task, modules), logs=int(logs))
 
     def has_other_tables(self) -> bool:
         """Whether a hook, a child or a tensor has been added to a module, or taken from it."""
@@ -182,8 +184,8 @@ class Snapshot:
                 table.update(saved)
         self.buffers.restore()
         self.attributes.restore()
-        for outside in self.outside:
-            outside.restore()
+        for number, outside in enumerate(self.outside):
+            outside.restore(logs=number < self._logs)
         self.random.restore()
 
 
@@ -257,7 +259,7 @@ def untouched(task: Task, device: torch.device) -> Iterator[Follow]:
     modules = modules_of(task)
     parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
     with gradients_aside(parameters), placed(task, device) as follow, torch.enable_grad():
-        snapshot = Snapshot.of(task, device)
+        snapshot = Snapshot.of(task, device, logs=False)
         try:
             with modes_tried(modules, [] if task.model.training else [task.model], training=True):
                 randomness.seed_all(task.seed, device)

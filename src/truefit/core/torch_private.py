@@ -45,7 +45,7 @@ def in_function_transform() -> bool:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes as it makes them."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:

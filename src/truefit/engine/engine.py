@@ -111,7 +111,7 @@ class Engine:
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self._is_spread = plan, plan.is_spread
         self._objective = Objective(self.task, self.device, plan.precision, crew=self.crew)
-        room = Room(self.device, self.budget)
+        room = Room(self.device, self.budget, needs_grad_mode=plan.chunked_loss)
         self._evaluator = Evaluator(self.task, plan, self.device, self.crew, self._kernels, room)
         self.splitter = Splitter(self._objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
@@ -245,7 +245,9 @@ class Engine:
         outside = (
             outside_of(self.task, self._modules) if in_full or self.plan.micro_batch or self.plan.limits_graphs else ()
         )
-        return Snapshot(self._modules, self.device, attributes=in_full, outside=outside, recorder=self._recorder)
+        return Snapshot(
+            self._modules, self.device, attributes=in_full, outside=outside, logs=1, recorder=self._recorder
+        )
 
     def _find_calls(self, batch: Batch, size: int) -> None:
         """On a few micro-batches, whose rows may have to come in pairs, or be all there are."""
@@ -335,8 +337,11 @@ class Engine:
 
         value = self.crew.run(batch, visit, backward=self.gradients.add)
         if value is not None and math.isnan(value):
-            start.restore()
+            end = Snapshot.of(self.task, self.device)
+            for part in (start.buffers, start.random, *start.outside):  # its attributes are from before our wrappers
+                part.restore()
             empty = self.crew.run(batch, lambda piece: has_no_target(self._objective.watch(piece, tolerant=True)[1]))
+            end.restore()
             return None if empty else value
         self.gradients.finish()
         return value

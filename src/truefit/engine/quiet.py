@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from truefit.core import tf32, tree
-from truefit.core.torch_private import PURE_VIEWS, TorchDispatchMode, argument_names, operator_name
+from truefit.core.torch_private import PURE_VIEWS, TorchDispatchMode, argument_names, modes_off, operator_name
 
 _UNIFORM = 0.6  # keeps a unit or a branch, whether the test is `u > p` or `floor(u + 1 - p)`, for any usual p
 _LOW_UNIFORM = 0.01  # picks every target, where the test is `u < p`
@@ -32,7 +32,7 @@ class Quiet(TorchDispatchMode):
         super().__init__()
         self.low = self.silenced = False
         self.dtypes: set[torch.dtype] = set()
-        self._silence, self._full_precision, self._integer_draws = silence, full_precision, 0
+        self.silence, self._full_precision, self._integer_draws = silence, full_precision, 0
 
     def __enter__(self) -> Any:
         self._integer_draws = 0
@@ -41,9 +41,9 @@ class Quiet(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(op)
         kwargs = kwargs or {}
-        random = self._silence and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        random = self.silence and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         random &= name != "_cudnn_init_dropout_state"  # it refuses a rate of 0, and the recurrent kernel takes one
-        if random or (self._silence and ("attention" in name or "rnn" in name or name == "native_dropout_backward")):
+        if random or (self.silence and ("attention" in name or "rnn" in name or name == "native_dropout_backward")):
             args, kwargs = self._without_dropout(op, name, list(args), dict(kwargs))
         with tf32.off() if self._full_precision and _may_use_tf32(op, args) else nullcontext():
             result = op(*args, **kwargs)
@@ -92,6 +92,11 @@ class Quiet(TorchDispatchMode):
         else:
             result.fill_(value)
         self.silenced = True
+
+
+def is_silenced() -> bool:
+    with modes_off() as modes:
+        return any(isinstance(mode, Quiet) and mode.silence for mode in modes)
 
 
 def _may_use_tf32(op: Any, args: Any) -> bool:

@@ -92,6 +92,7 @@ class _Duel:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
         self.engine = Engine(task, self._plan, device, optimizer=optimizers[0])
         self._replay: Replay | None = None
+        self._silenced = False
         self.engine.scheduler, scheduler = (own_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
@@ -163,10 +164,12 @@ class _Duel:
         return batch.take(range(rows))
 
     def step(self, batch: Batch, *, low: bool = False) -> None:
+        """With the real draws, unless the plan is seen to make others."""
         engine = self.engine
         start = Snapshot.of(self._task, self._device)
         split = batch.is_split_by(engine.plan)
-        other_masks = split or engine.plan.channels_last or bool(cudnn_dropouts(self._task.model, self._device))
+        other_masks = engine.plan.channels_last or bool(cudnn_dropouts(self._task.model, self._device))
+        other_masks |= self._silenced
         compiled = engine.plan.compile and not split  # no mode reaches its kernels
         quiet = Quiet(silence=self._replay is not None or other_masks, full_precision=not compiled)
         quiet.low = low
@@ -180,6 +183,10 @@ class _Duel:
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
         with nullcontext() if self._replay else guarded(engine, batch, quiet, self._report):
             loss = (self._replay or engine).compute(batch)
+        if split and not (quiet.silence or engine.splitter.draws_alike):
+            self._silenced = True
+            start.restore()
+            return self.step(batch, low=low)
         found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
         engine.gradients.clear()
         quiet.dtypes.clear()  # what is tested has no say in its tolerance
@@ -187,14 +194,14 @@ class _Duel:
         coarse = compiled and tf32.may_run(self._device, modules_of(self._task))
         epsilon = rounding.coarsest_epsilon(quiet.dtypes, tf32=coarse)
         if quiet.silenced:
-            self._report.note("Dropout and other draws inside the model were off, since pieces draw other masks.")
+            self._report.note("Dropout and other draws inside the model were off, since this plan draws other masks.")
         if loss is None and not math.isfinite(expected_loss):
             start.buffers.restore()
             if quiet.silenced and not low and not self._replay:  # the step may draw its targets
                 self.step(batch, low=True)
             else:
                 self._report.note("A batch with no target was skipped.")
-            return
+            return None
 
         allowed = rounding.tolerance(epsilon)
         errors = comparing.gradient_errors(engine.gradients.named(), found)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from truefit.core import pyg, tree
 from truefit.core.state import is_dense
+from truefit.engine.split.masks import memory_order
 
 Dims = tuple[int | None, ...]  # for each tensor, the dimension of its rows, or None if all rows share it
 
@@ -33,7 +34,7 @@ class Arguments:
         """Equal for calls that differ in the lengths of their rows alone."""
         first = self.tensors[0].shape[:2] if self.tensors else ()
 
-        def form_of(leaf: Any) -> Hashable:
+        def form_of(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf if isinstance(leaf, bool | str | None) else type(leaf)
             if not is_dense(leaf):
@@ -131,7 +132,7 @@ def _concatenated(parts: Sequence[Tensor], dim: int, ndim: int) -> Tensor:
         raise CannotJoin
     if parts[0].is_contiguous():
         return torch.cat(parts, dim)
-    order = sorted(range(ndim), key=lambda d: -parts[0].stride(d))
+    order = memory_order(parts[0])
     whole = torch.cat([part.permute(order) for part in parts], order.index(dim))
     return whole.permute([order.index(d) for d in range(ndim)])
 

@@ -1,8 +1,9 @@
 """Whether one call of a module can run in micro-batches: its rows stay apart, and its result is its one effect."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import auxiliary, rounding
-from truefit.core.failures import is_out_of_memory
+from truefit.core.failures import is_out_of_memory, unless_out_of_memory
 from truefit.core.state import Snapshot, is_dense, reached_by, weights_guarded
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import nodes_under
@@ -21,7 +22,7 @@ from truefit.engine.split.call_parts import Arguments, Dims, joined, tensors_in
 from truefit.engine.split.check import BOOST, errors_between, projection, sketch_of
 from truefit.engine.split.masks import Draw
 from truefit.engine.split.sites import Site
-from truefit.engine.split.study import Prepared, Room, Study, study
+from truefit.engine.split.study import Prepared, Room, Study, Subject, study
 
 _MOST_SAMPLES = 4
 _A_FLIPPED_RELU = 2e-2  # how far rounding can move a gradient on a few rows, below float64
@@ -84,7 +85,7 @@ class CallStudy:
         total = self._arguments.rows(dims)
         rows = min(self._rows, total)
         for start in range(0, total - rows + 1, max(total // _MOST_SAMPLES, 1)):
-            found = study(lambda count, start=start: self._prepared(dims, start, count), rows, self._trial)  # type: ignore[misc]
+            found = study(Subject(functools.partial(self._visit, dims, start)), rows)
             if not found.tracker.inconclusive:
                 break
         tracker, draws = found.tracker, [draw for draw in found.tracker.draws if draw is not None]
@@ -104,7 +105,7 @@ class CallStudy:
             self._compare_at_size(cut, found, total)
         return cut
 
-    def _prepared(self, dims: Dims, start: int, rows: int) -> Prepared:
+    def _visit(self, dims: Dims, start: int, rows: int, use: Callable[[Prepared], None]) -> None:
         tensors = self._arguments.sample(dims, start, rows)
         marked = [(tensor, dim) for tensor, dim in zip(tensors, dims, strict=True) if dim is not None]
 
@@ -113,7 +114,8 @@ class CallStudy:
                 raise _HasEffect
             return results
 
-        return Prepared(marked, run)
+        with self._trial():
+            use(Prepared(marked, run))
 
     def _compare_gradients(self, cut: Cut, start: int, sizes: list[int], *, has_hooks: bool) -> None:
         """The Tracker does not see what a custom backward or a gradient hook does."""
@@ -147,7 +149,7 @@ class CallStudy:
         if (rows := min(total, found.rows_that_fit(self._room, self._size))) <= self._size:
             return
         quiet = Quiet()
-        with suppress(torch.OutOfMemoryError), self._trial(), found.forward_only(), quiet:
+        with unless_out_of_memory(), self._trial(), found.forward_only(self._room), quiet:
             whole = tensors_in(self._call(self._arguments.sample(cut.dims, 0, rows)))
             for start in (0, rows - self._size):
                 tensors = self._arguments.sample(cut.dims, start, self._size)

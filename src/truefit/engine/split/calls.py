@@ -19,13 +19,14 @@ from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
-from truefit.core.structure import forward_replaced
+from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.head.layer import find_head
 from truefit.engine.split.call_parts import Arguments, joined, tensors_in
 from truefit.engine.split.call_study import CallStudy, Cut, has_effects, snapshot_of
 from truefit.engine.split.masks import Masks, Noise
 from truefit.engine.split.sites import Sites, first_new
 from truefit.engine.split.study import Room
+from truefit.parallel.batch_norm import batch_norms
 from truefit.parallel.crew import Again
 
 
@@ -77,9 +78,17 @@ class SplitCalls:
 
     def batch_norm(self) -> str | None:
         """The name of one that takes its statistics from the rows."""
-        kinds = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-        modules = self._model.named_modules()
-        return next((name for name, module in modules if isinstance(module, kinds) and module.training), None)
+        training = {module for module in batch_norms(self._model) if module.training}
+        return next((name for name, module in self._model.named_modules() if module in training), None)
+
+    def saves_nothing(self) -> bool:
+        """Whether every block has a BatchNorm, and no part with weights that is free of one."""
+        norms = {module for module in batch_norms(self._model) if module.training}
+        if not norms:
+            return False
+        parts = {part for part in self._candidates() if norms.isdisjoint(part.modules()) and [*part.parameters()]}
+        blocks = [set(block.modules()) for block in find_blocks(self._model).values()]
+        return all(block & norms and not block & parts for block in blocks)
 
     def _candidates(self) -> Iterator[nn.Module]:
         """A single layer keeps little for its backward pass, and nothing that a BatchNorm after it would not."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import tree
 from truefit.core.batch import Unsplittable
@@ -220,7 +221,8 @@ class Tally:
         if allowed is not None:
             self.require(allowed)
         stretch = (rows or self.rows) / self.rows
-        with torch.enable_grad():
+        # Hooks that drop what a pass saves are not meant for this small graph.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
             totals = {index: (s.total * stretch).requires_grad_(s.differentiable) for index, s in self._sums.items()}
             values: dict[int, Any] = {index: self._sums[index].finish(totals[index], stretch) for index in totals}
             for index, series in self._givens.items():

@@ -17,6 +17,7 @@ from torch import Tensor
 from truefit.core import torch_private
 from truefit.core.randomness import derive_seed
 from truefit.core.torch_private import TorchDispatchMode, modes_off
+from truefit.engine.quiet import is_silenced
 
 _FILLS = {"rand": "uniform", "randn": "normal", "randint": "random"}
 _IN_PLACE = ("bernoulli", "uniform", "normal", "exponential", "random")
@@ -30,6 +31,11 @@ class Draw(NamedTuple):
     name: str
     dim: int | None
     order: tuple[int, ...]
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
 
 
 def is_draw(op: Any, given: dict[str, Any]) -> bool:
@@ -76,6 +82,8 @@ class Masks(TorchDispatchMode):
             return op(*args, **kwargs)
         given = torch_private.arguments_by_name(op, args, kwargs)
         if (place := self.places.get(torch.initial_seed())) is None or not is_draw(op, given):
+            return op(*args, **kwargs)
+        if is_silenced():
             return op(*args, **kwargs)
         noise, number, position = place
         name = torch_private.operator_name(op)

@@ -1,7 +1,8 @@
 """What must be shown before a step is accumulated. In doubt it is refused, and the next way is tried."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from truefit.core import rounding, tree
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.failures import is_out_of_memory
+from truefit.core.failures import unless_out_of_memory
 from truefit.core.state import Snapshot, weights_guarded
 from truefit.engine.quiet import Quiet
 from truefit.engine.split.masks import Draw
 from truefit.engine.split.method import Method, Observer
 from truefit.engine.split.sites import Site
-from truefit.engine.split.study import Prepared, Room, Study, study
+from truefit.engine.split.study import Prepared, Room, Study, Subject, study
 from truefit.engine.split.tracker import Kind
+from truefit.parallel.crew import Crew
 
 _OTHER_NOISE = "it draws noise of which a micro-batch cannot be given its part"
 
@@ -33,20 +35,17 @@ class Proof:
 
 def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: bool) -> Proof:
     """Follows a few rows through the step. A later sample is needed if a mask picks too few rows of the first."""
-    cause = ""
+    crew, cause = method.objective.crew, ""
+    # Several ranks have no slower way to take, so they leave to the comparisons what is most often harmless.
+    together = crew.size > 1
+    options = {"may_read_sums": together or not training, "may_draw": together, "is_told": method.tells_counts}
     for sample in samples:
-        found = study(
-            lambda rows, sample=sample: _prepared(method, sample.take(slice(rows))),  # type: ignore[misc]
-            sample.rows,
-            lambda: _trial(method),
-            may_read_sums=not training,
-            is_told=method.tells_counts,
-        )
+        found = study(Subject(functools.partial(_visit, method, sample), crew), sample.rows, **options)
         tracker = found.tracker
         mixed = (mark.cause for mark, *_ in found.results if mark.kind in (Kind.MIXED, Kind.POSITIONS))
-        if doubt := next(mixed, tracker.doubt):
+        if doubt := next(filter(None, crew.gather(next(mixed, tracker.doubt))), None):
             raise Unsplittable(doubt)
-        if not (cause := tracker.inconclusive or ""):
+        if together or not (cause := tracker.inconclusive or ""):
             draws = [draw for draw in tracker.draws if draw is not None]
             if needs_masks and len(draws) < len(tracker.draws):
                 raise Unsplittable(_OTHER_NOISE)
@@ -54,44 +53,46 @@ def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: 
     raise Unsplittable(cause)
 
 
-def refuse_side_effects(start: Snapshot) -> None:
-    """A step that changes outside state must run once for each update. A model may keep a log."""
-    by_step, by_model = start.outside
-    changes = [change for change in by_step.changes() if not change.is_cache]
-    changes += [change for change in by_model.changes() if not (change.is_cache or change.is_log)]
-    if changes:
-        raise Unsplittable(f"the step changes {changes[0].name!r}, which outlives it")
+def refuse_side_effects(start: Snapshot, crew: Crew) -> None:
+    """A step that changes outside state must run once for each update. A model may keep a log, as may several ranks."""
+    by_step, by_model = ([change for change in each.changes() if not change.is_cache] for each in start.outside)
+    names = [change.name for change in by_step if crew.size == 1 or not change.is_log]
+    names += [change.name for change in by_model if not change.is_log]
+    if name := next(filter(None, crew.gather(names[0] if names else None)), None):
+        raise Unsplittable(f"the step changes {name!r}, which outlives it")
 
 
 def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: Room) -> None:
     """Compares the loss of as many rows as fit with that of their micro-batches, for thresholds on their number."""
-    method, rows = method.for_check(), min(batch.rows, proof.study.rows_that_fit(room, size))
-    if rows <= size:
+    method, crew = method.for_check(), method.objective.crew
+    if (rows := min(batch.rows, *crew.gather(proof.study.rows_that_fit(room, size)))) <= size:
         return
     sample, quiet = batch.take(slice(rows)), Quiet()
-    try:
-        with _trial(method), proof.study.forward_only(), quiet:
-            whole = method.objective.run(sample).loss().item()
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        return
-    allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes))
-    with _trial(method), quiet:
-        split = method.forward(sample, sample.split(size), Observer())
-    if math.isfinite(whole) and split is not None and not abs(split - whole) <= allowed * (abs(whole) + 1e-2):
-        raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
+
+    with unless_out_of_memory():
+        with _trial(method), proof.study.forward_only(room), quiet:
+            whole = crew.run(sample, lambda piece: method.objective.run(piece).loss().item())
+        allowed = rounding.tolerance(max(crew.gather(rounding.coarsest_epsilon(quiet.dtypes))))
+        with _trial(method), proof.study.forward_only(room), quiet:
+            split = method.forward(sample, sample.split(size), Observer())
+        if math.isfinite(whole) and split is not None and not abs(split - whole) <= allowed * (abs(whole) + 1e-2):
+            raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
 
 
-def _prepared(method: Method, sample: Batch) -> Prepared:
+def _visit(method: Method, sample: Batch, rows: int, use: Callable[[Prepared], None]) -> None:
     objective = method.objective
-    data = sample.on(objective.device)
 
-    def run() -> list[Tensor]:
-        with objective.computing():
-            return tree.tensors(method.traced(data))
+    def visit(piece: Batch) -> None:
+        data = piece.on(objective.device)
 
-    return Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (sample.rows,)], run)
+        def run() -> list[Tensor]:
+            with objective.computing():
+                return tree.tensors(method.traced(data))
+
+        use(Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (rows,)], run))
+
+    with _trial(method):
+        objective.crew.run(sample.take(slice(rows)), visit)
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def _trial(method: Method) -> Iterator[None]:
     try:
         with weights_guarded(method.objective.task.model):
             yield
-            refuse_side_effects(start)
+            refuse_side_effects(start, method.objective.crew)
     finally:
         start.restore()
         torch.clear_autocast_cache()

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import TruefitError, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
@@ -22,6 +24,7 @@ from truefit.engine.split.study import Room
 from truefit.engine.split.terms import ByRows, ByTerms
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.engine.split.whole_counts import ByWholeCounts
+from truefit.parallel.batch_norm import batch_norms
 from truefit.parallel.crew import Again
 
 _MOST_ROWS = 5
@@ -48,7 +51,8 @@ class Splitter:
     def __init__(self, objective: Objective, plan: Plan, room: Room | None = None) -> None:
         """With no `room`, it plans for several ranks."""
         self._objective, self._room = objective, room or Room(objective.device)
-        self._is_alone = room is not None and plan.processes == 1 and plan.exact
+        self._proves = room is not None and plan.exact
+        self._is_alone = self._proves and plan.processes == 1
         self.calls: SplitCalls | None = None
         self.draws_alike = True
         self._proof: Proof | None = None
@@ -93,14 +97,23 @@ class Splitter:
             self.calls.begin(check=check)
 
     def prove_if_due(self, batch: Batch, size: int, *, training: bool) -> None:
-        """Once, and again when the step takes a new course. Graphs have rules of their own, in the Watch."""
+        """Once, and again on a new course, or on several ranks at each check. The Watch has the rules for graphs."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
-        if not self._is_alone or rows < 2 or batch.graph_sizes is not None:
+        crew, model = self._objective.crew, self._objective.task.model
+        if not self._proves or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
             return
-        if self._proof is None:
+        if crew.joins_statistics and any(module.training for module in batch_norms(model)):
+            return
+        if (batch := crew.whole(batch)).graph_sizes is None:
             samples = self._samples(batch, rows)
-            self._proof = prove(self.method, samples, training=training, needs_masks=training and self._gives_masks)
-            self._proof_is_fresh, self._compared_rows = True, 0
+            try:
+                self._proof = prove(self.method, samples, training=training, needs_masks=training and self._gives_masks)
+            except Exception as error:
+                if rows <= size or not is_out_of_memory(error):
+                    raise
+                self._check_rows = rows - 1
+                raise Again from None
+            self._proof_is_fresh = True
 
     @contextmanager
     def accumulating(self, pieces: list[Batch], start: Snapshot) -> Iterator[None]:
@@ -120,16 +133,18 @@ class Splitter:
             yield
             self.draws_alike = not start.random.torch_draws_since()
         if self._is_alone:
-            refuse_side_effects(start)
-        if proof is not None and (site := first_new(self._objective.sites, proof.sites)):
+            refuse_side_effects(start, self._objective.crew)
+        if self._is_alone and proof is not None and (site := first_new(self._objective.sites, proof.sites)):
             if self._proof_is_fresh:
                 raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
-            self._proof, self._due = None, True
+            self._proof, self._due, self._compared_rows = None, True, 0
             raise Again
 
     @contextmanager
     def splitting_calls(self, rows: int, size: int) -> Iterator[SplitCalls]:
         assert self.calls is not None
+        if torch.is_grad_enabled() and self.calls.saves_nothing():
+            self.require_a_split_call()
         start = RandomState.capture(self._objective.device)
         with self.calls.applied(rows, size):
             yield self.calls
@@ -158,12 +173,12 @@ class Splitter:
 
     def compare_at_size(self, batch: Batch, size: int) -> None:
         if self._proof is not None and batch.rows > self._compared_rows:
-            check_at_size(self.method, self._proof, batch, size, self._room)
+            check_at_size(self.method, self._proof, self._objective.crew.whole(batch), size, self._room)
             self._compared_rows = batch.rows
 
     @property
     def _gives_masks(self) -> bool:
-        return self._objective.device.type == "cpu" and not self._plan.trim
+        return self._is_alone and self._objective.device.type == "cpu" and not self._plan.trim
 
     @property
     def _may_split_calls(self) -> bool:
@@ -240,7 +255,7 @@ class Splitter:
         self._move_on()
 
     def _move_on(self) -> None:
-        self._refusals, self._proof = self._refusals + 1, None
+        self._refusals, self._proof, self._compared_rows = self._refusals + 1, None, 0
         if len(self._methods) == 1 and not self._inexact:
             rows = rows_to_check(self._plan.micro_batch or 1, self._check_rows)
             self.calls = SplitCalls(self._objective.task.model, self._plan, self._room, rows)

@@ -17,11 +17,10 @@ from truefit.engine.split.tracker import Mark, Tracker
 from truefit.memory import gauge, heap
 from truefit.memory.costs import bytes_of
 from truefit.memory.ledger import Ledger
+from truefit.parallel.crew import ALONE, Again, Crew
 
 _MODEST = 200_000_000  # bytes that a check may take where no budget says how many
 _MASKS_SHARE = 0.04
-
-Trial = Callable[[], AbstractContextManager[Any]]
 
 
 class Prepared(NamedTuple):
@@ -31,12 +30,23 @@ class Prepared(NamedTuple):
     run: Callable[[], list[Tensor]]
 
 
+class Subject(NamedTuple):
+    """`visit` hands the code for so many rows to a function, and afterwards puts back what it has changed."""
+
+    visit: Callable[[int, Callable[[Prepared], None]], None]
+    crew: Crew = ALONE
+
+
 @dataclass(frozen=True)
 class Room:
-    """The memory that checks and masks may take. `budget` is None if none was stated."""
+    """The memory that checks and masks may take. `budget` is None if none was stated.
+
+    A loss in chunks `needs_grad_mode` to save its memory.
+    """
 
     device: torch.device
     budget: int | None = None
+    needs_grad_mode: bool = False
 
     def for_masks(self) -> float:
         return _MASKS_SHARE * (self.budget or gauge.capacity(self.device))
@@ -63,43 +73,50 @@ class Study:
         """In a pass under `forward_only`."""
         return int(room.for_check(self.saved_by_a_row * micro_batch) / max(self.peak_of_a_row, 1))
 
-    def forward_only(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.needs_graph else _nothing_saved([])
+    def forward_only(self, room: Room) -> AbstractContextManager[Any]:
+        if self.needs_graph:
+            return nullcontext()
+        return _nothing_saved([]) if room.needs_grad_mode or self.tracker.has_hooks else torch.no_grad()
 
 
-def study(prepare: Callable[[int], Prepared], rows: int, trial: Trial, **options: Any) -> Study:
+def study(subject: Subject, rows: int, **options: Any) -> Study:
     """The options are the Tracker's."""
     try:
-        return _study(prepare, rows, trial, options, needs_graph=False)
+        return _study(subject, rows, options, needs_graph=False)
     except Exception as error:  # the code may take a gradient itself
-        if is_out_of_memory(error) or isinstance(error, TruefitError):
+        if is_out_of_memory(error) or isinstance(error, TruefitError | Again):
             raise
-    return _study(prepare, rows, trial, options, needs_graph=True)
+    return _study(subject, rows, options, needs_graph=True)
 
 
-def _study(
-    prepare: Callable[[int], Prepared], rows: int, trial: Trial, options: dict[str, Any], *, needs_graph: bool
-) -> Study:
-    saved: list[int] = []
+def _study(subject: Subject, rows: int, options: dict[str, Any], *, needs_graph: bool) -> Study:
+    saved, shapes, found = list[int](), list[torch.Size](), list[tuple[Mark, torch.Size, torch.Size]]()
     fewer, ledger = Tracker(rows - 1), Ledger()
-    run = prepare(rows - 1).run
-    with trial(), nullcontext() if needs_graph else _nothing_saved(saved), ledger, fewer.active():
-        shapes = [result.shape for result in run()]
-    tracker, (inputs, run) = Tracker(rows, fewer, **options), prepare(rows)
-    for tensor, dim in inputs:
-        tracker.mark_rows(tensor, dim)
-    with trial(), nullcontext() if needs_graph else _nothing_saved([]):
+    tracker = Tracker(rows, fewer, **options)
+
+    def on_fewer(prepared: Prepared) -> None:
+        with nullcontext() if needs_graph else _nothing_saved(saved), ledger, fewer.active():
+            shapes.extend(result.shape for result in prepared.run())
+
+    def on_all(prepared: Prepared) -> None:
+        for tensor, dim in prepared.rows:
+            tracker.mark_rows(tensor, dim)
         start, seed = RandomState.capture(), torch.initial_seed()
-        with tracker.active():
-            results = run()
-        if RandomState.capture().host_draws_since(start):
-            tracker.note("it draws from NumPy's or Python's generator, which cannot be followed row by row")
-        if torch.initial_seed() != seed:
-            tracker.note("it seeds torch's generator")
+        with nullcontext() if needs_graph else _nothing_saved([]), subject.crew.watched_by(tracker), tracker.active():
+            results = prepared.run()
+        if subject.crew.size == 1:  # stages seed the generators themselves
+            if RandomState.capture().host_draws_since(start):
+                tracker.note("it draws from NumPy's or Python's generator, which cannot be followed row by row")
+            if torch.initial_seed() != seed:
+                tracker.note("it seeds torch's generator")
         if len(results) != len(shapes):
             tracker.note("it returns more tensors for more rows")
-        found = [(tracker.read(result), result.shape, shape) for result, shape in zip(results, shapes, strict=False)]
-        del results
+        found.extend(
+            (tracker.read(result), result.shape, shape) for result, shape in zip(results, shapes, strict=False)
+        )
+
+    subject.visit(rows - 1, on_fewer)
+    subject.visit(rows, on_all)
     return Study(tracker, found, needs_graph, ledger.trace().peak() / (rows - 1), sum(saved) / (rows - 1))
 
 

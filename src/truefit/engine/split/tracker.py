@@ -21,7 +21,7 @@ from truefit.core.state import is_dense
 from truefit.core.torch_private import TorchDispatchMode, modes_off
 from truefit.engine.head.logits import Logits
 from truefit.engine.split import owners as rules
-from truefit.engine.split.masks import Draw, can_give, is_draw
+from truefit.engine.split.masks import Draw, can_give, is_draw, memory_order
 from truefit.engine.split.owners import Owners
 from truefit.engine.split.rows import plain_name
 from truefit.engine.split.sites import Site, site_of
@@ -89,16 +89,20 @@ class Tracker(TorchDispatchMode):
         fewer: "Tracker | None" = None,
         *,
         may_read_sums: bool = False,
+        may_draw: bool = False,
         is_told: Callable[[], bool] = lambda: False,
     ) -> None:
-        """While `is_told`, a count is replaced by that of the whole batch, and so is a constant."""
+        """While `is_told`, a count is replaced by that of the whole batch, and so is a constant.
+
+        Where the micro-batches have noise of their own anyway, they `may_draw` once for all their rows.
+        """
         super().__init__()
         self.doubt: str | None = None
         self.inconclusive: str | None = None
         self.draws: list[Draw | None] = []
         self.sites: set[Site] = set()
         self.has_hooks = False
-        self._rows, self._may_read_sums, self._is_told = rows, may_read_sums, is_told
+        self._rows, self._may_read_sums, self._may_draw, self._is_told = rows, may_read_sums, may_draw, is_told
         self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._shapes: dict[Hashable, torch.Size] = {}
         self._fewer: Mapping[Hashable, torch.Size] | None = None if fewer is None else fewer._shapes
@@ -125,6 +129,21 @@ class Tracker(TorchDispatchMode):
             owners = memory.owners(tensor)
         return replace(memory.mark, owners=None if owners is None else owners[..., 0])
 
+    def describe(self, tensor: Tensor) -> tuple[int, str, list[Any] | int | None, bool]:
+        """For another stage. Of owners that repeat along a dimension, one is enough."""
+        owners = (mark := self.read(tensor)).owners
+        for dim in range(0 if owners is None else owners.ndim):
+            if owners is not None and (owners == (first := owners.take([0], dim))).all():
+                owners = first
+        return int(mark.kind), mark.cause, None if owners is None else owners.tolist(), mark.learned
+
+    def adopt(self, tensor: Tensor, description: Any) -> None:
+        kind, cause, owners, learned = description
+        with modes_off():
+            self._write(
+                tensor, Mark(Kind(kind), cause, None if owners is None else np.array(owners, np.uint8), learned)
+            )
+
     def dim_of_rows(self, shape: torch.Size, fewer: torch.Size, owners: Owners | None) -> int | None:
         """The one dimension along which a tensor has its rows, in order and in equal parts, if there is one."""
         dims = [dim for dim, (a, b) in enumerate(zip(shape, fewer, strict=False)) if a != b]
@@ -137,7 +156,7 @@ class Tracker(TorchDispatchMode):
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = plain_name(function)[0]
         self.sites.add(site := site_of(name))
-        self.has_hooks |= name == "register_hook"
+        self.has_hooks |= name in ("register_hook", "retain_grad")
         if self._fewer is not None and args and torch.is_tensor(args[0]) and not torch_private.in_function_transform():
             with modes_off():
                 self._site = site
@@ -221,10 +240,10 @@ class Tracker(TorchDispatchMode):
         shared = fewer in (None, output.shape) and found[0].owners is None
         dim = None if fewer is None else self.dim_of_rows(output.shape, fewer, found[0].owners)
         given = can_give(call.name, call.given) and (shared or dim is not None) and output.is_cpu
-        order = tuple(sorted(range(output.ndim), key=lambda dim: -output.stride(dim)))
-        self.draws.append(Draw(call.name, dim, order) if given else None)
-        if shared and call.name == "bernoulli" and self._is_trusted():
-            return found  # dropout on a table of positions, whose mask every micro-batch is given
+        self.draws.append(Draw(call.name, dim, memory_order(output)) if given else None)
+        # Dropout on a table of positions is a library's, and every micro-batch is given its mask.
+        if shared and (self._may_draw or (call.name == "bernoulli" and self._is_trusted())):
+            return found
         if shared or call.name == "randperm":
             return [Mark(Kind.MIXED, f"{self._where()} {_SHARED_DRAW}")]
         if dim is not None and found[0].kind is Kind.ROWS:
@@ -246,8 +265,8 @@ class Tracker(TorchDispatchMode):
             return [Mark(top.kind, top.cause)]
         if top.kind is Kind.POSITIONS and (mark := self._of_positions(call, top)):
             return [mark]
-        if mark := self._routed(call, marks):
-            return mark
+        if routed := self._routed(call, marks):
+            return routed
         rule = rules.rule_for(call.op, call.name)
         if rule is None and not rules.varies(rules.merged(_all(mark.owners) for mark in marks)):
             return [Mark(owners=rules.merged(_all(mark.owners) for mark in marks))]
@@ -308,7 +327,9 @@ class Tracker(TorchDispatchMode):
             not masks and all(self.read(index).kind is Kind.ROWS for index in indices) and self._may_meet(call, indices)
         ):
             source = call.inputs[-1]
-            is_tally = call.name == "scatter_add" and source.ndim == 1 and marks[0].owners is None and not marks[-1].learned
+            is_tally = (
+                call.name == "scatter_add" and source.ndim == 1 and marks[0].owners is None and not marks[-1].learned
+            )
             return [Mark(Kind.SUM if is_tally else Kind.MIXED, f"{where} picks or groups rows by their values")]
         return None
 
