@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,7 +98,7 @@ def test_a_floor_under_a_count_inside_the_model(count):
             self.net = mlp()
 
         def forward(self, x, y):
-            return {"loss": F.cross_entropy(self.net(x), y, reduction="sum") / max(count(y), 1)}
+            return SimpleNamespace(loss=F.cross_entropy(self.net(x), y, reduction="sum") / max(count(y), 1))
 
     data = [{"x": x, "y": y} for (x, _), y in zip(points(7), LABELS["none"], strict=True)]
     assert_takes_split_calls(make_task(Detector(), data, loss=None), Plan(micro_batch=1))

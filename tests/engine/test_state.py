@@ -49,7 +49,7 @@ def faint_number(model, output):
     ("rule", "cause"),
     [
         (warm_up, "the attribute 'calls'"),
-        (faint_number, "the attribute 'scale'"),
+        (faint_number, "into Python"),
         (faint_average("codes"), "the weight 'codes'"),
         (faint_average("centre"), r"a tensor of shape \(3,\)"),
     ],

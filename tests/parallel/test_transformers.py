@@ -64,10 +64,18 @@ def test_a_model_that_peft_has_wrapped(on_ranks, plan):
     assert (report := on_ranks(plan, check)[0]), report
 
 
-@pytest.mark.parametrize(("plan", "cause"), [(Plan(layers_per_stage=(1, 1)), "router's logits"), (REPLICAS, "exactly")])
-def test_a_load_balancing_term_is_refused(on_ranks, plan, cause):
+def test_replicas_add_up_a_load_balancing_term(on_ranks):
     def train():
-        with pytest.raises(PlanError, match=cause):
+        assert_trains_like_plain_loop(padded_task(build("balanced mixtral")), REPLICAS, tolerance=1e-5)
+
+    on_ranks(REPLICAS, train)
+
+
+def test_stages_refuse_it(on_ranks):
+    plan = Plan(layers_per_stage=(1, 1))
+
+    def train():
+        with pytest.raises(PlanError, match="router's logits"):
             fit(padded_task(build("balanced mixtral")), plan)
 
     on_ranks(plan, train)

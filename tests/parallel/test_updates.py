@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from tests.engine.test_ways import Around
 from tests.parallel.layouts import GRID, REPLICAS, SHARDS, STAGES, Block, TiedModel, adamw, contrastive, every_layout
 from tests.support import (
     assert_same_state,
@@ -339,6 +340,10 @@ def tied_task(kind=TiedModel, **options):
     return make_task(kind(), sequences([1, 2, 3, 4]), loss=token_loss, **options)
 
 
+def on_32_rows(function):
+    return make_task(Around(function), points(32), batch_size=32)
+
+
 @pytest.mark.parametrize(
     ("build", "plan", "cause"),
     [
@@ -346,6 +351,9 @@ def tied_task(kind=TiedModel, **options):
         (lambda: make_task(mlp(norm=True)), SHARDS, "BatchNorm in '1.1'"),
         (lambda: make_task(nn.Sequential(Centred(), *mlp())), STAGES, "sum over the batch goes back"),
         (lambda: make_task(nn.Sequential(Centred(), *mlp())), REPLICAS, "sum over the batch goes back"),
+        (lambda: on_32_rows(lambda h: h * (h.new_ones(len(h), 1).cumsum(0) < 20)), REPLICAS, "`cumsum` at"),
+        (lambda: on_32_rows(lambda h: torch.cat([2 * h[:8], h[8:]])), STAGES, "`getitem` at"),
+        (lambda: on_32_rows(lambda h: h / max(len(h), 24)), REPLICAS, "on 32 rows, the loss is"),
         (make_task, Plan(layers_per_stage=(1, 2)), "adds up to 3, and the model has 2 blocks"),
         (lambda: tied_task(SideChannel), STAGES, "'blocks.0' makes or changes"),
         (lambda: tied_task(Looped), STAGES, "'blocks.0' runs again after 'blocks.1'"),

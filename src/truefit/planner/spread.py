@@ -23,6 +23,7 @@ from truefit.engine.demand import Demand
 from truefit.engine.objective import Objective
 from truefit.engine.routing import Streamed, find_route
 from truefit.engine.split.splitter import Splitter
+from truefit.engine.split.study import Room
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.memory import gauge, heap
 from truefit.parallel.allocation import allocation_of
@@ -116,7 +117,7 @@ class Spreader:
 
     def _refusal(self, batch: Batch) -> Unsplittable | None:
         """What forward passes show. The Engine's own check compares gradients too."""
-        splitter = Splitter(self._objective, replace(self._base, exact=True))
+        splitter = Splitter(self._objective, replace(self._base, exact=True, replicas=2), Room(self._device))
         with torch.no_grad(), modes_kept(modules_of(self._task)), attached(self._task), Streamed(self._originals):
             while batch.rows > 1:
                 try:

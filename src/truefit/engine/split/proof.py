@@ -33,14 +33,13 @@ class Proof:
     study: Study
 
 
-def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: bool) -> Proof:
+def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: bool, together: bool) -> Proof:
     """Follows a few rows through the step. A later sample is needed if a mask picks too few rows of the first."""
     crew, cause = method.objective.crew, ""
-    # Several ranks have no slower way to take, so they leave to the comparisons what is most often harmless.
-    together = crew.size > 1
-    options = {"may_read_sums": together or not training, "may_draw": together, "is_told": method.tells_counts}
+    # Ranks that work together have no slower way, so they leave to the comparisons what is most often harmless.
+    options = {"may_read_sums": not training, "lenient": together, "is_told": method.tells_counts}
     for sample in samples:
-        found = study(Subject(functools.partial(_visit, method, sample), crew), sample.rows, **options)
+        found = study(Subject(functools.partial(_visit, method, sample, together), crew), sample.rows, **options)
         tracker = found.tracker
         mixed = (mark.cause for mark, *_ in found.results if mark.kind in (Kind.MIXED, Kind.POSITIONS))
         if doubt := next(filter(None, crew.gather(next(mixed, tracker.doubt))), None):
@@ -53,10 +52,10 @@ def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: 
     raise Unsplittable(cause)
 
 
-def refuse_side_effects(start: Snapshot, crew: Crew) -> None:
+def refuse_side_effects(start: Snapshot, crew: Crew, *, together: bool) -> None:
     """A step that changes outside state must run once for each update. A model may keep a log, as may several ranks."""
     by_step, by_model = ([change for change in each.changes() if not change.is_cache] for each in start.outside)
-    names = [change.name for change in by_step if crew.size == 1 or not change.is_log]
+    names = [change.name for change in by_step if not (together and change.is_log)]
     names += [change.name for change in by_model if not change.is_log]
     if name := next(filter(None, crew.gather(names[0] if names else None)), None):
         raise Unsplittable(f"the step changes {name!r}, which outlives it")
@@ -79,7 +78,7 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
             raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
 
 
-def _visit(method: Method, sample: Batch, rows: int, use: Callable[[Prepared], None]) -> None:
+def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callable[[Prepared], None]) -> None:
     objective = method.objective
 
     def visit(piece: Batch) -> None:
@@ -91,17 +90,17 @@ def _visit(method: Method, sample: Batch, rows: int, use: Callable[[Prepared], N
 
         use(Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (rows,)], run))
 
-    with _trial(method):
+    with _trial(method, together):
         objective.crew.run(sample.take(slice(rows)), visit)
 
 
 @contextmanager
-def _trial(method: Method) -> Iterator[None]:
+def _trial(method: Method, together: bool = True) -> Iterator[None]:
     start = Snapshot.of(method.objective.task, method.objective.device)
     try:
         with weights_guarded(method.objective.task.model):
             yield
-            refuse_side_effects(start, method.objective.crew)
+            refuse_side_effects(start, method.objective.crew, together=together)
     finally:
         start.restore()
         torch.clear_autocast_cache()

@@ -48,11 +48,9 @@ class Splitter:
         draws_alike: whether the last batch got the noise that it would have drawn whole.
     """
 
-    def __init__(self, objective: Objective, plan: Plan, room: Room | None = None) -> None:
-        """With no `room`, it plans for several ranks."""
-        self._objective, self._room = objective, room or Room(objective.device)
-        self._proves = room is not None and plan.exact
-        self._is_alone = self._proves and plan.processes == 1
+    def __init__(self, objective: Objective, plan: Plan, room: Room) -> None:
+        self._objective, self._room = objective, room
+        self._is_alone = plan.exact and plan.processes == 1
         self.calls: SplitCalls | None = None
         self.draws_alike = True
         self._proof: Proof | None = None
@@ -100,20 +98,21 @@ class Splitter:
         """Once, and again on a new course, or on several ranks at each check. The Watch has the rules for graphs."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         crew, model = self._objective.crew, self._objective.task.model
-        if not self._proves or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
+        if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
             return
-        if crew.joins_statistics and any(module.training for module in batch_norms(model)):
-            return
+        if not self._is_alone and any(module.training for module in batch_norms(model)):
+            return  # replicas join its statistics, or else the Watch refuses it
         if (batch := crew.whole(batch)).graph_sizes is None:
             samples = self._samples(batch, rows)
+            masks, together = training and self._gives_masks, not self._is_alone
             try:
-                self._proof = prove(self.method, samples, training=training, needs_masks=training and self._gives_masks)
+                self._proof = prove(self.method, samples, training=training, needs_masks=masks, together=together)
             except Exception as error:
                 if rows <= size or not is_out_of_memory(error):
                     raise
                 self._check_rows = rows - 1
                 raise Again from None
-            self._proof_is_fresh = True
+            self._proof_is_fresh, self._compared_rows = True, 0
 
     @contextmanager
     def accumulating(self, pieces: list[Batch], start: Snapshot) -> Iterator[None]:
@@ -133,11 +132,11 @@ class Splitter:
             yield
             self.draws_alike = not start.random.torch_draws_since()
         if self._is_alone:
-            refuse_side_effects(start, self._objective.crew)
+            refuse_side_effects(start, self._objective.crew, together=False)
         if self._is_alone and proof is not None and (site := first_new(self._objective.sites, proof.sites)):
             if self._proof_is_fresh:
                 raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
-            self._proof, self._due, self._compared_rows = None, True, 0
+            self._proof, self._due = None, True
             raise Again
 
     @contextmanager
@@ -255,7 +254,7 @@ class Splitter:
         self._move_on()
 
     def _move_on(self) -> None:
-        self._refusals, self._proof, self._compared_rows = self._refusals + 1, None, 0
+        self._refusals, self._proof = self._refusals + 1, None
         if len(self._methods) == 1 and not self._inexact:
             rows = rows_to_check(self._plan.micro_batch or 1, self._check_rows)
             self.calls = SplitCalls(self._objective.task.model, self._plan, self._room, rows)

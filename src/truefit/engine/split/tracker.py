@@ -89,12 +89,12 @@ class Tracker(TorchDispatchMode):
         fewer: "Tracker | None" = None,
         *,
         may_read_sums: bool = False,
-        may_draw: bool = False,
+        lenient: bool = False,
         is_told: Callable[[], bool] = lambda: False,
     ) -> None:
         """While `is_told`, a count is replaced by that of the whole batch, and so is a constant.
 
-        Where the micro-batches have noise of their own anyway, they `may_draw` once for all their rows.
+        A `lenient` one lets values go into Python, and a draw serve all rows.
         """
         super().__init__()
         self.doubt: str | None = None
@@ -102,7 +102,7 @@ class Tracker(TorchDispatchMode):
         self.draws: list[Draw | None] = []
         self.sites: set[Site] = set()
         self.has_hooks = False
-        self._rows, self._may_read_sums, self._may_draw, self._is_told = rows, may_read_sums, may_draw, is_told
+        self._rows, self._may_read_sums, self._lenient, self._is_told = rows, may_read_sums, lenient, is_told
         self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._shapes: dict[Hashable, torch.Size] = {}
         self._fewer: Mapping[Hashable, torch.Size] | None = None if fewer is None else fewer._shapes
@@ -242,7 +242,7 @@ class Tracker(TorchDispatchMode):
         given = can_give(call.name, call.given) and (shared or dim is not None) and output.is_cpu
         self.draws.append(Draw(call.name, dim, memory_order(output)) if given else None)
         # Dropout on a table of positions is a library's, and every micro-batch is given its mask.
-        if shared and (self._may_draw or (call.name == "bernoulli" and self._is_trusted())):
+        if shared and (self._lenient or (call.name == "bernoulli" and self._is_trusted())):
             return found
         if shared or call.name == "randperm":
             return [Mark(Kind.MIXED, f"{self._where()} {_SHARED_DRAW}")]
@@ -390,7 +390,7 @@ class Tracker(TorchDispatchMode):
 
     def _note_read(self, tensor: Tensor) -> None:
         mark = self.read(tensor)
-        if self._site is None or (self._site.trusted and _SHARED_DRAW not in mark.cause):
+        if self._lenient or self._site is None or (self._site.trusted and _SHARED_DRAW not in mark.cause):
             return
         if _SHARED_DRAW in mark.cause:
             self.note(mark.cause)
