@@ -66,13 +66,12 @@ def test_an_auxiliary_loss_kept_in_a_block_counts_once():
     assert_trains_like_plain_loop(make_task(two_blocks(twist), step=step), Plan(recompute=True, micro_batch=3))
 
 
-def test_a_block_that_counts_its_calls_is_refused():
+def test_a_block_that_counts_its_calls():
     def twist(block, inputs):
         block.calls += 1
         return (block.linear(inputs) * block.calls).tanh()
 
-    with pytest.raises(PlanError, match="cannot be recomputed"):
-        fit(make_task(two_blocks(twist)), Plan(recompute=True))
+    assert_trains_like_plain_loop(make_task(two_blocks(twist)), Plan(recompute=True), tolerance=0)
 
 
 def test_more_blocks_than_there_are():

@@ -1,9 +1,9 @@
 """The batch of one update, and how rows are cut from it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Number
 from typing import Any
 
@@ -102,6 +102,19 @@ class Batch:
             return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
 
         return tree.map_leaves(move, self.data)
+
+    def map_python_rows(self, function: Callable[[int, Any], Any]) -> Any:
+        """Of a piece: its data, with the function applied to each row's number and values in lists, and to arrays."""
+
+        def mapped(value: Any, path: str) -> Any:
+            if path in (self.lists or ()):
+                return type(value)(tree.map_leaves(partial(function, row), item) for row, item in enumerate(value))
+            if isinstance(value, np.ndarray) and value.shape[:1] == (self.rows,):
+                return function(0, value)
+            pairs = tree.children(value)
+            return value if pairs is None else tree.rebuild(value, [(k, mapped(v, f"{path}[{k!r}]")) for k, v in pairs])
+
+        return mapped(self.data, "batch")
 
     def _cut(self, value: Any, rows: slice | list[int], path: str, lists: set[str]) -> Any:
         if isinstance(value, _ARRAYS):

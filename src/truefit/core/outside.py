@@ -9,51 +9,49 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truefit.core import tree
+from truefit.core import places, tree
+from truefit.core.places import UNSET, Change, Place
+from truefit.core.torch_private import own_tables
 
 _DEPTH = 8
-_MOST_ITEMS = 1024  # of a longer container only the length is kept
-_MOST_ELEMENTS = 2**16  # probes guard larger tensors as they are written to
-_UNSET = object()
-
-
-class Change(NamedTuple):
-    """A log has had numbers or text added to it, and no code that was reached reads it. A cache is what a model of transformers sets at first use."""
-
-    name: str
-    is_log: bool = False
-    is_cache: bool = False
-
-
-class _Place(NamedTuple):
-    change: Callable[[], Change | None]
-    restore: Callable[[], Any]
+_MOST_ENTERED = 1024  # items of a container
+_MOST_ITEMS = {False: 1024, True: 2**18}  # that are copied, in a usual and in a thorough look
+_ELEMENTS_FOR_AN_ITEM = 16
+_NEVER_OWN = {"torch", "transformers", "truefit"}
 
 
 class Outside:
     """That state as it is now. The walk goes through the user's code and objects, and stops at those of libraries."""
 
-    def __init__(self, roots: Iterable[Any], skipped: Collection[nn.Module] = (), *, data: Any = None) -> None:
-        """`skipped` are kept by the caller. `data` is looked into whoever has defined its classes."""
-        roots = [root for root in roots if root is not None]
-        self._places: list[_Place] = []
+    def __init__(
+        self, roots: list[tuple[str, Any]], skipped: Collection[nn.Module], *, data: Any = None, thorough: bool = False
+    ) -> None:
+        """`roots` have names. `skipped` are kept by the caller. `data` is entered whoever has defined its classes."""
+        self._most = _MOST_ITEMS[thorough]
+        self._items: list[tuple[str, Any]] = []
+        self._places: list[Place] = []
         self._tables: list[MutableMapping[str, Any]] = []
         self._seen, self._named, self._read = set(map(id, skipped)), set[str](), set[str]()
         # The user's own package may be installed like any library.
-        self._own = {_package(root) for root in roots if isinstance(root, types.FunctionType)} - _NEVER_OWN
+        self._own = {_package(root) for _, root in roots if isinstance(root, types.FunctionType)} - _NEVER_OWN
         self._walk([("an argument", data)], anywhere=True)
-        self._walk([(getattr(root, "__name__", "self"), root) for root in roots], anywhere=False)
+        self._walk(roots, anywhere=False)
         # An iterator that none of this code names, such as a trainer's own, is left alone.
         for table in [*self._tables, *map(vars, skipped)]:
             streams = [key for key in self._named & table.keys() if _is_stream(table[key])]
             list(self._variables(table, table.__setitem__, streams))
+        for name, holder in self._items:
+            for key in holder if isinstance(holder, dict) else range(len(holder)):
+                if _is_stream(holder[key]) and name.rpartition(".")[2] in self._read:
+                    get, put = functools.partial(holder.__getitem__, key), functools.partial(holder.__setitem__, key)
+                    self._variable(name, get, put, used=True)
 
     def changes(self) -> list[Change]:
         return [change for place in self._places if (change := self._change_of(place))]
@@ -63,7 +61,7 @@ class Outside:
             if (change := self._change_of(place)) and (logs or not change.is_log):
                 place.restore()
 
-    def _change_of(self, place: _Place) -> Change | None:
+    def _change_of(self, place: Place) -> Change | None:
         change = place.change()
         return change and change._replace(is_log=change.is_log and change.name.rpartition(".")[2] not in self._read)
 
@@ -78,9 +76,9 @@ class Outside:
 
     def _enter(self, name: str, value: Any, anywhere: bool) -> Iterable[tuple[str, Any]]:
         if isinstance(value, Tensor | np.ndarray):
-            self._places += [] if anywhere else _array(name, value)
+            self._places += [] if anywhere else places.array(name, value, self._most * _ELEMENTS_FOR_AN_ITEM)
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-            self._places += _generator(name, value)
+            self._places += places.random_state(name, value)
         elif isinstance(value, types.FunctionType):
             return self._function(value) if self._is_own(value) else [(name, getattr(value, "__wrapped__", None))]
         elif isinstance(value, types.MethodType):
@@ -92,14 +90,30 @@ class Outside:
         elif isinstance(value, type | types.ModuleType):
             return self._namespace(value) if self._is_own(value) else ()
         elif isinstance(value, list | deque | set | dict | WeakKeyDictionary | tuple):
-            self._places += [] if isinstance(value, tuple) else [_container(name, value)]
+            self._places += [] if isinstance(value, tuple) else [places.container(name, value, self._most)]
+            if len(value) > _MOST_ENTERED:
+                return ()
+            self._items += [(name, value)] * isinstance(value, list | dict)
             items = value.values() if isinstance(value, Mapping) else value
-            return [(name, item) for item in items] if len(value) <= _MOST_ITEMS else ()
+            return [(name, item) for item in items]
         elif isinstance(value, nn.Module):
             return [part for module in value.modules() for part in self._module(name, module, value)]
-        elif hasattr(value, "__dict__") and (anywhere or self._is_own(type(value)) or _is_a_namespace(value)):
-            return [*self._table(name, vars(value)), (name, type(value))]
+        elif isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            return self._optimizer(name, value) if "step" in self._named else ()
+        elif anywhere or self._is_own(type(value)) or _is_a_namespace(value):
+            return [*self._table(name, getattr(value, "__dict__", {})), *self._slots(name, value), (name, type(value))]
         return ()
+
+    def _optimizer(self, name: str, optimizer: Any) -> list[tuple[str, Any]]:
+        """One that the code may step itself, or its scheduler."""
+        for group in getattr(optimizer, "param_groups", ()):
+            self._places += [places.gradient(name, parameter) for parameter in group["params"]]
+        return self._table(name, vars(optimizer))
+
+    def _slots(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        for key in getattr(type(value), "__slots__", ()) if self._is_own(type(value)) else ():
+            get, put = functools.partial(getattr, value, key, UNSET), functools.partial(setattr, value, key)
+            yield f"{name}.{key}", self._variable(f"{name}.{key}", get, put, used=False)
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         self._named |= (names := _names(function.__code__))
@@ -123,7 +137,7 @@ class Outside:
         self, table: Mapping[str, Any], put: Callable[[str, Any], Any], names: Collection[str]
     ) -> Iterator[tuple[str, Any]]:
         for name in sorted(name for name in names if name in table):
-            get = functools.partial(table.get, name, _UNSET)
+            get = functools.partial(table.get, name, UNSET)
             yield name, self._variable(name, get, functools.partial(put, name), used=name in self._named)
 
     def _variable(self, name: str, get: Callable[[], Any], put: Callable[[Any], Any], *, used: bool) -> Any:
@@ -131,14 +145,14 @@ class Outside:
             # Nothing takes an item back, so the variable gets one of two readers of the same items.
             ahead, kept = itertools.tee(value)
             put(ahead)
-            self._places.append(_Place(lambda: Change(name), lambda: put(itertools.tee(kept)[1])))
+            self._places.append(Place(lambda: Change(name), lambda: put(itertools.tee(kept)[1])))
             return None
         value = get()
-        self._places.append(_Place(lambda: None if _same(get(), value) else Change(name), lambda: put(value)))
+        self._places.append(Place(lambda: None if places.same(get(), value) else Change(name), lambda: put(value)))
         return value
 
     def _table(self, name: str, table: MutableMapping[str, Any]) -> list[tuple[str, Any]]:
-        self._places.append(_container(name, table))
+        self._places.append(places.container(name, table, _MOST_ITEMS[True]))
         self._tables.append(table)
         return [(f"{name}.{key}", value) for key, value in table.items()]
 
@@ -148,17 +162,34 @@ class Outside:
             return []
         self._seen.add(id(module))
         start, parts = len(self._places), self._table(name, vars(module))
-        self._places += [_container(name, value) for _, value in parts if isinstance(value, dict)]
+        tables = own_tables(module)
+        self._places += [places.container(name, table, self._most) for table in tables]
         if _package(type(module)) == "transformers":
-            self._places[start:] = [_as_cache(place) for place in self._places[start:]]
-        others = [(key, value) for key, value in parts if not isinstance(value, dict)]
-        return [*others, (name, type(module)), (name, tuple(module.buffers(recurse=False)))]
+            self._places[start:] = [places.as_cache(place) for place in self._places[start:]]
+        others = [(key, value) for key, value in parts if not any(value is table for table in tables)]
+        return [*others, (name, type(module)), (name, (*module.buffers(False), *module.parameters(False)))]
 
     def _is_own(self, value: Any) -> bool:
         return _package(value) in self._own or not _is_library(_package(value))
 
 
-_NEVER_OWN = {"torch", "transformers", "truefit"}
+def acts(hook: Any) -> bool:
+    """Whether a hook may change what is computed: it returns something, sets an attribute or works in place."""
+    if not isinstance(function := getattr(hook, "__func__", hook), types.FunctionType):
+        return True
+    return _acts(function.__code__)
+
+
+@functools.lru_cache(1024)
+def _acts(code: types.CodeType) -> bool:
+    if any(name.endswith("_") and not name.endswith("__") for name in code.co_names):
+        return True
+    return any(
+        step.opname == "STORE_ATTR"
+        or (step.opname == "RETURN_CONST" and step.argval is not None)
+        or (step.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None))
+        for before, step in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 def _package(value: Any) -> str:
@@ -208,88 +239,4 @@ def _names_read(code: types.CodeType) -> frozenset[str]:
 
 
 def _contents(cell: types.CellType) -> Any:
-    return _UNSET if cell == types.CellType() else cell.cell_contents
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in tree.ATOMS and a == b)
-
-
-def _as_cache(place: _Place) -> _Place:
-    return _Place(lambda: (change := place.change()) and Change(change.name, is_cache=True), place.restore)
-
-
-def _container(name: str, value: Any) -> _Place:
-    is_mapping, length = isinstance(value, Mapping), len(value)
-    saved = None if length > _MOST_ITEMS else list(value.items() if is_mapping else value)
-
-    def change() -> Change | None:
-        if saved is None:
-            return None if len(value) == length else Change(name, is_log=isinstance(value, list | deque | set))
-        if is_mapping:
-            keys = [key for key, old in saved if not _same(value.get(key, _UNSET), old)]
-            if not keys and len(value) == length:
-                return None
-            key = keys[0] if keys else next(reversed(value))
-            return Change(f"{name}.{key}" if isinstance(key, str) and key.isidentifier() else name)
-        if isinstance(value, set):
-            kept, added = value.issuperset(saved), list(value.difference(saved))
-        else:
-            kept = len(value) >= length and all(map(_same, value, saved))
-            added = list(itertools.islice(value, length, None))
-        return None if kept and not added else Change(name, is_log=kept and not tree.tensors(added))
-
-    def restore() -> None:
-        if saved is not None:
-            value.clear()
-            if is_mapping:
-                for key, old in saved:
-                    value[key] = old
-            else:
-                (value.update if isinstance(value, set) else value.extend)(saved)
-        while len(value) > length and not isinstance(value, set):
-            value.popitem() if is_mapping else value.pop()
-
-    return _Place(change, restore)
-
-
-def _array(name: str, value: Any) -> list[_Place]:
-    if isinstance(value, np.ndarray):
-        if value.size > _MOST_ELEMENTS or value.dtype == object or not value.flags.writeable:
-            return []
-        saved = value.copy()
-        return [_Place(lambda: _if(value.tobytes() != saved.tobytes(), name), lambda: np.copyto(value, saved))]
-    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_meta:
-        return []
-    if value.requires_grad or value.numel() > _MOST_ELEMENTS:
-        return []
-    old = value.clone()
-
-    def differs() -> bool:
-        return value.shape != old.shape or bool(((value != old) & ((value == value) | (old == old))).any())
-
-    return [_Place(lambda: _if(differs(), name), lambda: value.data.resize_as_(old).copy_(old))]
-
-
-def _generator(name: str, generator: Any) -> list[_Place]:
-    if isinstance(generator, random.SystemRandom) or generator is torch.default_generator:
-        return []
-    get: Callable[[], Any]
-    put: Callable[[Any], Any]
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
-    elif isinstance(generator, random.Random):
-        get, put = generator.getstate, generator.setstate
-    else:
-        get, put = generator.get_state, generator.set_state
-    saved = get()
-    return [_Place(lambda: _if(_plain(get()) != _plain(saved), name), lambda: put(saved))]
-
-
-def _plain(state: Any) -> list[Any]:
-    return [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in tree.leaves(state)]
-
-
-def _if(changed: bool, name: str) -> Change | None:
-    return Change(name) if changed else None
+    return UNSET if cell == types.CellType() else cell.cell_contents

@@ -3,29 +3,34 @@
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from truefit.core import randomness, tree
+from truefit.core.absent import is_absent
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
 from truefit.core.modes import modes_tried, set_modes
-from truefit.core.outside import Outside
+from truefit.core.outside import Outside, acts
 from truefit.core.placement import Follow, placed
+from truefit.core.places import binding
 from truefit.core.task import Task, roots_of
 from truefit.core.torch_private import (
     MODULE_INTERNALS,
     PURE_VIEWS,
     TorchDispatchMode,
     modes_off,
+    module_hooks,
     own_buffers,
     own_tables,
     written_arguments,
 )
 
 _BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
+_MOST_ITEMS = 1024
 _FEW_ELEMENTS = 2**14  # buffers up to this size are joined to be compared
 
 
@@ -96,11 +101,12 @@ class Buffers:
             return [] if away and not any(on_host(self.flags())) else self._saved
 
     def _rebuilt(self) -> set[nn.Module]:
-        """Those with a buffer of another shape. Their attributes go with it, like the length of a cached table."""
+        """Those with another buffer. Their attributes go with it, like the length of a cached table."""
         return {
             module
-            for module, name, _, value in self._saved
-            if getattr(own_buffers(module).get(name), "shape", None) != getattr(value, "shape", None)
+            for module, name, buffer, value in self._saved
+            if own_buffers(module).get(name) is not buffer
+            or getattr(buffer, "shape", None) != getattr(value, "shape", None)
         }
 
 
@@ -156,10 +162,13 @@ class Snapshot:
         *,
         attributes: bool = False,
         outside: Sequence[Outside] = (),
+        weights: bool = False,
         logs: int | None = None,
         recorder: randomness.Recorder | None = None,
     ) -> None:
-        """Logs are put back in the first `logs` of `outside`, or else in all."""
+        """`weights` keeps what each is bound to. Logs are put back in the first `logs` of `outside`, or in all."""
+        own = (pair for module in modules if weights for pair in module.named_parameters(recurse=False))
+        self._weights = [binding(name, weight) for name, weight in own if is_dense(weight) and not is_absent(weight)]
         self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
@@ -171,7 +180,11 @@ class Snapshot:
     def of(cls, task: Task, device: torch.device, *, logs: bool = True) -> Self:
         """All that the Task's code can be seen to change. A log of the model's own goes on showing every pass."""
         modules = modules_of(task)
-        return cls(modules, device, attributes=True, outside=outside_of(task, modules), logs=int(logs))
+        return cls(modules, device, attributes=True, weights=True, outside=outside_of(task, modules), logs=int(logs))
+
+    def rebound_weight(self) -> str | None:
+        changes = (place.change() for place in self._weights)
+        return next((change.name for change in changes if change and not change.is_cache), None)
 
     def has_other_tables(self) -> bool:
         """Whether a hook, a child or a tensor has been added to a module, or taken from it."""
@@ -182,6 +195,9 @@ class Snapshot:
             if table.keys() != saved.keys():
                 table.clear()
                 table.update(saved)
+        for place in self._weights:
+            if place.change():
+                place.restore()
         self.buffers.restore()
         self.attributes.restore()
         for number, outside in enumerate(self.outside):
@@ -189,19 +205,28 @@ class Snapshot:
         self.random.restore()
 
 
-def outside_of(task: Task, modules: list[nn.Module]) -> tuple[Outside, Outside]:
+def outside_of(task: Task, modules: list[nn.Module], *, thorough: bool = True) -> tuple[Outside, Outside]:
     """What the step or the loss reaches beside the modules, and what the modules' own code does."""
-    return Outside([task.step, task.loss], modules), reached_by(modules)
+    by_step = Outside([("step", task.step), ("loss", task.loss)], modules, thorough=thorough)
+    return by_step, reached_by(modules, thorough=thorough)
 
 
-def reached_by(modules: list[nn.Module], data: Any = None, others: Iterable[Any] = ()) -> Outside:
-    held = [value for module in modules for value in _attributes(module).values() if _may_hold_state(value)]
-    return Outside([*dict.fromkeys(map(type, modules)), *held, *others], modules, data=data)
-
-
-def _may_hold_state(value: Any) -> bool:
-    """Beyond what `Attributes` keeps."""
-    return type(value) not in tree.ATOMS and not isinstance(value, Tensor | list | dict | tuple | torch.Generator)
+def reached_by(
+    modules: list[nn.Module], data: Any = None, others: Iterable[Any] = (), *, thorough: bool = False
+) -> Outside:
+    """Beyond what `Attributes` keeps, which is each attribute and, of a list or a dict, its items."""
+    roots: list[tuple[str, Any]] = [(kind.__name__, kind) for kind in dict.fromkeys(map(type, modules))]
+    for module in modules:
+        roots += [("a hook", hook) for hook in module_hooks(module) if acts(hook)]
+        for name, value in _attributes(module).items():
+            if isinstance(value, list | tuple | dict):
+                items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+                roots += [(name, item) for item in items if type(item) not in tree.ATOMS and not torch.is_tensor(item)]
+            elif type(value) not in tree.ATOMS and not isinstance(value, Tensor | torch.Generator):
+                roots.append((name, value))
+    return Outside(
+        [*roots, *(("a context variable", other) for other in others)], modules, data=data, thorough=thorough
+    )
 
 
 def modules_of(task: Task) -> list[nn.Module]:

@@ -43,6 +43,18 @@ def in_function_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def function_of(node: Any) -> type:
+    """The autograd.Function that has made a node."""
+    return node._forward_cls
+
+
+def run_node(node: Any, number: int, gradient: Tensor) -> Any:
+    """Its backward, with this gradient for one of its results and zeros for the others."""
+    with modes_off():
+        zeros = [gradient.new_zeros(meta.shape, dtype=meta.dtype) for meta in node._input_metadata]
+    return node.apply(*zeros[:number], gradient, *zeros[number + 1 :])
+
+
 def next_node_number() -> int:
     """Autograd numbers its nodes as it makes them."""
     return torch._C._autograd._get_sequence_nr()

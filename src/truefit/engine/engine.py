@@ -240,13 +240,19 @@ class Engine:
         self._schedule.after_epoch(metrics)
 
     def _snapshot(self, check: bool) -> Snapshot:
-        """A step that has been seen to change nothing is spared most of it."""
-        in_full = check or self._is_stateful or self.splitter.calls is not None
-        outside = (
-            outside_of(self.task, self._modules) if in_full or self.plan.micro_batch or self.plan.limits_graphs else ()
-        )
+        """Whole batches of a step that has been seen to change nothing are spared most of it."""
+        thorough = check or self._is_stateful or self.splitter.calls is not None
+        if not (thorough or self.plan.micro_batch or self.plan.limits_graphs):
+            return Snapshot(self._modules, self.device, recorder=self._recorder)
+        outside = outside_of(self.task, self._modules, thorough=thorough)
         return Snapshot(
-            self._modules, self.device, attributes=in_full, outside=outside, logs=1, recorder=self._recorder
+            self._modules,
+            self.device,
+            attributes=True,
+            weights=thorough,
+            outside=outside,
+            logs=1,
+            recorder=self._recorder,
         )
 
     def _find_calls(self, batch: Batch, size: int) -> None:

@@ -164,13 +164,10 @@ def trial(engine: Engine, *, validation: bool = False) -> Iterator[None]:
     modules = modules_of(engine.task)
     start = Snapshot.of(engine.task, engine.device)
     evaluated = list(roots_of(engine.task).values()) if validation else []
-    bound = [(parameter, parameter.data) for parameter in engine.task.model.parameters()]
     try:
         with modes_tried(modules, evaluated, training=False), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        for parameter, data in bound:  # `weight.data = ...` is no operator, so no guard sees it
-            parameter.data = data
         engine.gradients.clear()
         start.restore()
 

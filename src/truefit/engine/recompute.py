@@ -138,6 +138,7 @@ class _Call:
         self._random = randomness.RandomState.capture(device)
         self._start = _state_of(self._modules, device) if block in shared.stateful else None
         self._outside = reached_by(self._modules) if shared.audit and self._start is None else None
+        self._trained = {weight: weight.requires_grad for weight in block.parameters() if weight.is_leaf}
         self._own: list[_Input] = []
         self._borrowed: dict[int, _Input] = {}  # from earlier calls, by the id of the tensor
         self._recomputing = False
@@ -228,6 +229,9 @@ class _Call:
         self._attributes.restore(replayed_only=True)
         self._shared.replaying.append(self._name)
         self._recomputing = True
+        toggled = [weight for weight, trained in self._trained.items() if weight.requires_grad != trained]
+        for weight in toggled:  # as a GAN does after calling its critic
+            weight.requires_grad_(not weight.requires_grad)
         try:
             with randomness.aside(self._random.device), self._buffers.lent():
                 self._random.restore()
@@ -235,6 +239,8 @@ class _Call:
         finally:
             self._recomputing = False
             self._shared.replaying.pop()
+            for weight in toggled:
+                weight.requires_grad_(not weight.requires_grad)
             attributes.restore(replayed_only=True)
             if now is not None:
                 now.restore()

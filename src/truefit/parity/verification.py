@@ -230,9 +230,10 @@ class _Duel:
         before = Shelf(self.trained)
         waiting = _Parked(self.engine.optimizer)
         self._parked.bring_back()
-        with self._afterwards_as_now():
-            self._set_gradients(gradients)
-            self._reference.update()
+        now = Snapshot(modules_of(self._task), self._device, attributes=True)
+        self._set_gradients(gradients)
+        self._reference.update()
+        now.restore()
         self._parked = _Parked(self._reference.optimizer)
         waiting.bring_back()
         expected = Shelf(self.trained)

@@ -15,7 +15,7 @@ from truefit.engine.split.masks import memory_order
 
 Dims = tuple[int | None, ...]  # for each tensor, the dimension of its rows, or None if all rows share it
 
-_OBJECT_DEPTH = 3
+_OBJECT_DEPTH, _MOST_DIMS = 3, 8
 
 
 class CannotJoin(Exception):
@@ -33,14 +33,16 @@ class Arguments:
     def form(self) -> Hashable:
         """Equal for calls that differ in the lengths of their rows alone."""
         first = self.tensors[0].shape[:2] if self.tensors else ()
+        same = list(map(id, self.tensors))
 
         def form_of(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
-                return leaf if isinstance(leaf, bool | str | None) else type(leaf)
+                may_be_a_dim = isinstance(leaf, int) and abs(leaf) <= _MOST_DIMS
+                return leaf if may_be_a_dim or isinstance(leaf, str | None) else type(leaf)
             if not is_dense(leaf):
                 return type(leaf)
             sizes = tuple(size == 1 for size in leaf.shape)
-            return sizes, leaf.shape[:1] == first[:1], leaf.dtype, leaf.requires_grad
+            return sizes, leaf.shape[:1] == first[:1], leaf.dtype, leaf.requires_grad, same.index(id(leaf))
 
         return tuple(self.kwargs), tuple(map(form_of, tree.leaves((self.args, self.kwargs))))
 
@@ -65,6 +67,10 @@ class Arguments:
             for order, least in (((dim, 1 - dim), 1), ((1 - dim, dim), 1), ((dim, 1 - dim), 2), ((), 1)):
                 others = (dim_of(t, order) if t.ndim >= least else None for t in self.tensors)
                 ways.append(tuple(dim if t is own[0] else d for t, d in zip(self.tensors, others, strict=True)))
+        # A tensor that is given twice is cut once.
+        ways = [
+            way for way in ways if len({*zip(map(id, self.tensors), way, strict=True)}) == len({*map(id, self.tensors)})
+        ]
         return [way for way in dict.fromkeys(ways) if not _has_list((self.args, self.kwargs), self.rows(way))]
 
     def rows(self, dims: Dims) -> int:

@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import auxiliary, rounding
 from truefit.core.failures import is_out_of_memory, unless_out_of_memory
+from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot, is_dense, reached_by, weights_guarded
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import nodes_under
@@ -21,7 +22,7 @@ from truefit.engine.quiet import Quiet
 from truefit.engine.split.call_parts import Arguments, Dims, joined, tensors_in
 from truefit.engine.split.check import BOOST, errors_between, projection, sketch_of
 from truefit.engine.split.masks import Draw
-from truefit.engine.split.sites import Site
+from truefit.engine.split.sites import Site, Sites, first_different
 from truefit.engine.split.study import Prepared, Room, Study, Subject, study
 
 _MOST_SAMPLES = 4
@@ -50,11 +51,12 @@ class _HasEffect(Exception):
 def snapshot_of(modules: list[nn.Module], device: torch.device, data: Any = None) -> Snapshot:
     """All that a call can be seen to change. transformers collects hidden states in a context variable."""
     others = [*contextvars.copy_context().values(), auxiliary.all_registries()]
-    return Snapshot(modules, device, attributes=True, outside=[reached_by(modules, data, others)])
+    return Snapshot(modules, device, attributes=True, weights=True, outside=[reached_by(modules, data, others)])
 
 
 def has_effects(start: Snapshot) -> bool:
     changed = any(not change.is_cache for outside in start.outside for change in outside.changes())
+    changed = changed or start.rebound_weight() is not None or RandomState.capture().host_draws_since(start.random)
     return changed or start.has_other_tables() or any(start.attributes.changed()) or bool(start.buffers.first_change())
 
 
@@ -148,18 +150,23 @@ class CallStudy:
         """The first and the last micro-batch must give what they give among as many rows as fit."""
         if (rows := min(total, found.rows_that_fit(self._room, self._size))) <= self._size:
             return
-        quiet = Quiet()
+        quiet, many, few = Quiet(), Sites(), Sites()
         with unless_out_of_memory(), self._trial(), found.forward_only(self._room), quiet:
-            whole = tensors_in(self._call(self._arguments.sample(cut.dims, 0, rows)))
-            for start in (0, rows - self._size):
-                tensors = self._arguments.sample(cut.dims, start, self._size)
-                part = tensors_in(self._in_parts(cut, tensors, [self._size]))
-                for expected, result, dim in zip(whole, part, cut.output_dims, strict=True):
+            tensors = self._arguments.sample(cut.dims, 0, rows)
+            with many:
+                whole = self._call(tensors)
+            for start, count in ((0, min(self._size, 2)), (rows - self._size, self._size)):
+                tensors = self._arguments.sample(cut.dims, start, count)
+                with few:
+                    part = joined([self._call(tensors)], cut.output_dims, cut.output_ndims)
+                for expected, result, dim in zip(tensors_in(whole), tensors_in(part), cut.output_dims, strict=True):
                     each = 0 if dim is None else expected.shape[dim] // rows
-                    expected = expected if dim is None else expected.narrow(dim, start * each, self._size * each)
+                    expected = expected if dim is None else expected.narrow(dim, start * each, count * each)
                     errors = errors_between(*({"result": sketch_of(t.detach())} for t in (expected, result)))
                     if not errors["result"] <= rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes)):
                         raise _Whole
+            if first_different(many.seen, few.seen):
+                raise _Whole
 
     def _in_parts(self, cut: Cut, tensors: Sequence[Tensor], sizes: list[int]) -> Any:
         parts = Arguments(tuple(tensors), {}).parts(cut.dims, sizes)

@@ -6,15 +6,15 @@ A call that mixes rows, or has an effect beside its result, runs whole, and the 
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from truefit.core import rounding, tf32, torch_private
-from truefit.core.errors import TruefitError, Unsplittable
+from truefit.core.errors import TruefitError
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
@@ -48,6 +48,8 @@ class SplitCalls:
         self._compared_at: dict[Hashable, int] = {}
         self._decided: dict[Hashable, Cut | None] = {}
         self._parameters: set[int] = set()
+        self._unrepeatable: set[nn.Module] = set()
+        self._replayed: nn.Module | None = None
         self._rows = self._size = self._depth = 0
         self._studying = self._audit = False
         self.split: set[nn.Module] = set()
@@ -72,8 +74,20 @@ class SplitCalls:
                 stack.enter_context(forward_replaced(module, wrapper))
             yield
 
-    def backwards(self) -> Any:
-        """A checkpoint inside a micro-batch draws its masks again in the backward pass."""
+    @contextmanager
+    def backwards(self) -> Iterator[None]:
+        """For the backward pass. A call that does not do again what it did the first time runs whole from now on."""
+        self._replayed = None
+        try:
+            with self._masked():  # a checkpoint inside a micro-batch draws its masks again
+                yield
+        except CheckpointError:
+            if self._replayed is None or self._replayed in self._unrepeatable:
+                raise
+            self._unrepeatable.add(self._replayed)
+            raise Again from None
+
+    def _masked(self) -> AbstractContextManager[None]:
         return nullcontext() if self.masks is None else self.masks.on()
 
     def batch_norm(self) -> str | None:
@@ -121,6 +135,8 @@ class SplitCalls:
         # Weights that `functional_call` has lent are gone when the call is recomputed.
         if not self._parameters.issuperset(map(id, module.parameters())) or _has_hooks_inside(module):
             return None
+        if module in self._unrepeatable:
+            return None
         if kind not in self._cuts:
             ways = [way for way in given.ways_to_cut(self._rows) if given.rows(way) > self._size]
             if not ways:
@@ -156,7 +172,7 @@ class SplitCalls:
         try:
             for number, tensors in enumerate(arguments.parts(cut.dims, sizes)):
                 with noise.of(number) if noise else nullcontext():
-                    part = _Part(functools.partial(self._inside, call), modules, start, sites, self._audit)
+                    part = _Part(functools.partial(self._inside, module, call), modules, start, sites, self._audit)
                     outputs.append(part.run(tensors))
                 torch.clear_autocast_cache()  # or the weights' gradients would add up in 16 bits
             with torch_private.function_modes_off():
@@ -176,10 +192,10 @@ class SplitCalls:
             del self._cuts[kind]
         raise Again
 
-    def _inside(self, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
-        self._depth += 1
+    def _inside(self, module: nn.Module, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+        self._depth, self._replayed = self._depth + 1, module
         try:
-            with self.backwards():
+            with self._masked():
                 return call(tensors)
         finally:
             self._depth -= 1
@@ -240,11 +256,7 @@ class _Part:
         allowed = rounding.tolerance(rounding.coarsest_epsilon(dtypes, tf32=tf32.may_run(device, self._modules))) / 10
         for before, after in zip(self._norms, self._norms_of(output), strict=True):
             if not (math.isclose(before, after, rel_tol=allowed) or repr(before) == repr(after)):
-                raise Unsplittable(
-                    f"a {type(self._modules[0]).__name__} gives another result when it is run again for the backward "
-                    "pass, as it does if the step changes its weights after calling it",
-                    "Make that change in a callback's on_update.",
-                )
+                raise CheckpointError(f"A {type(self._modules[0]).__name__} gave another result when it was run again.")
 
     def _set_modes(self, modes: list[bool]) -> None:
         for module, mode in zip(self._modules, modes, strict=True):

@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,13 +15,14 @@ from truefit.core.batch import Batch, Unsplittable
 from truefit.core.failures import unless_out_of_memory
 from truefit.core.state import Snapshot, weights_guarded
 from truefit.engine.quiet import Quiet
+from truefit.engine.split.marks import Kind
 from truefit.engine.split.masks import Draw
 from truefit.engine.split.method import Method, Observer
-from truefit.engine.split.sites import Site
+from truefit.engine.split.sites import Site, Sites, first_different
 from truefit.engine.split.study import Prepared, Room, Study, Subject, study
-from truefit.engine.split.tracker import Kind
 from truefit.parallel.crew import Crew
 
+_FEW_ROWS = 2
 _OTHER_NOISE = "it draws noise of which a micro-batch cannot be given its part"
 
 
@@ -31,6 +33,15 @@ class Proof:
     sites: set[Site]
     draws: list[Draw] | None
     study: Study
+
+
+class _Unread:
+    """Stands for a row's text or number. What Python does with those cannot be followed, so the step must not."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsplittable("the step reads a list or an array of the batch, whose rows cannot be followed")
+
+    __eq__ = __lt__ = __bool__ = __hash__ = __str__ = __len__ = __getitem__ = __index__ = __float__ = _refuse
 
 
 def prove(method: Method, samples: list[Batch], *, training: bool, needs_masks: bool, together: bool) -> Proof:
@@ -57,6 +68,7 @@ def refuse_side_effects(start: Snapshot, crew: Crew, *, together: bool) -> None:
     by_step, by_model = ([change for change in each.changes() if not change.is_cache] for each in start.outside)
     names = [change.name for change in by_step if not (together and change.is_log)]
     names += [change.name for change in by_model if not change.is_log]
+    names += [name for name in [start.rebound_weight()] if name and not together]
     if name := next(filter(None, crew.gather(names[0] if names else None)), None):
         raise Unsplittable(f"the step changes {name!r}, which outlives it")
 
@@ -66,14 +78,25 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
     method, crew = method.for_check(), method.objective.crew
     if (rows := min(batch.rows, *crew.gather(proof.study.rows_that_fit(room, size)))) <= size:
         return
-    sample, quiet = batch.take(slice(rows)), Quiet()
+    sample, quiet, sites = batch.take(slice(rows)), Quiet(), Sites()
+    first = min(size, _FEW_ROWS)  # or two large micro-batches might both be beyond a threshold
+    pieces = [sample.take(slice(first)), *sample.take(slice(first, None)).split(size)]
+
+    def visit(piece: Batch) -> float:
+        data = piece.on(method.objective.device)
+        with method.objective.computing(), sites:
+            outcome = method.objective.run_on(data)
+        return outcome.loss().item()
 
     with unless_out_of_memory():
         with _trial(method), proof.study.forward_only(room), quiet:
-            whole = crew.run(sample, lambda piece: method.objective.run(piece).loss().item())
+            whole = crew.run(sample, visit)
         allowed = rounding.tolerance(max(crew.gather(rounding.coarsest_epsilon(quiet.dtypes))))
+        method.objective.sites.clear()
         with _trial(method), proof.study.forward_only(room), quiet:
-            split = method.forward(sample, sample.split(size), Observer())
+            split = method.forward(sample, pieces, Observer())
+        if crew.size == 1 and (site := first_different(sites.seen, method.objective.sites)):
+            raise Unsplittable(f"{site} runs for {rows} rows and not for a micro-batch, or the other way round")
         if math.isfinite(whole) and split is not None and not abs(split - whole) <= allowed * (abs(whole) + 1e-2):
             raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
 
@@ -82,13 +105,20 @@ def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callab
     objective = method.objective
 
     def visit(piece: Batch) -> None:
-        data = piece.on(objective.device)
+        data, listed = piece.on(objective.device), list[tuple[Tensor, int]]()
+
+        def of_a_row(row: int, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                listed.append((value, row))
+            return value if together or value is None or isinstance(value, Tensor) else _Unread()
+
+        data = replace(piece, data=data).map_python_rows(of_a_row)
 
         def run() -> list[Tensor]:
             with objective.computing():
                 return tree.tensors(method.traced(data))
 
-        use(Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (rows,)], run))
+        use(Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (rows,)], run, listed))
 
     with _trial(method, together):
         objective.crew.run(sample.take(slice(rows)), visit)

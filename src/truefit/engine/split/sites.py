@@ -28,6 +28,10 @@ class Site(NamedTuple):
         return f"`{self.function}`{where}"
 
 
+def is_trusted(module: str) -> bool:
+    return f"{module}.".startswith((*_TRUSTED, "torch."))
+
+
 def site_of(function: str) -> Site:
     """The innermost line that is neither torch's nor the Engine's."""
     frame: Any = sys._getframe(1)
@@ -50,6 +54,11 @@ class Sites(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen.add(site_of(plain_name(function)[0]))
         return function(*args, **{**(kwargs or {}), **dropped_arguments(function)})
+
+
+def first_different(some: set[Site], others: set[Site]) -> Site | None:
+    """Of the user's own lines."""
+    return first_new({site for site in some ^ others if site.code is not None}, set())
 
 
 def first_new(seen: set[Site], known: set[Site]) -> Site | None:

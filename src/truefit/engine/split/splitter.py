@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from truefit.core.batch import Batch, Unsplittable
 from truefit.core.errors import TruefitError, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
+from truefit.core.outside import acts
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
+from truefit.core.torch_private import gradient_hooks
 from truefit.engine.gradients import Gradients
 from truefit.engine.objective import Objective
 from truefit.engine.split.calls import SplitCalls
@@ -20,7 +23,7 @@ from truefit.engine.split.masks import Masks, Noise
 from truefit.engine.split.method import Method
 from truefit.engine.split.proof import Proof, check_at_size, prove, refuse_side_effects
 from truefit.engine.split.sites import first_new
-from truefit.engine.split.study import Room
+from truefit.engine.split.study import HOST_DRAWS, Room
 from truefit.engine.split.terms import ByRows, ByTerms
 from truefit.engine.split.two_passes import TwoPasses
 from truefit.engine.split.whole_counts import ByWholeCounts
@@ -98,6 +101,8 @@ class Splitter:
         """Once, and again on a new course, or on several ranks at each check. The Watch has the rules for graphs."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         crew, model = self._objective.crew, self._objective.task.model
+        if self._is_alone and self._due and training and (name := _hooked_weight(model)):
+            raise Unsplittable(f"a hook changes the gradient of {name!r}, and would do so for each micro-batch")
         if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
             return
         if not self._is_alone and any(module.training for module in batch_norms(model)):
@@ -133,6 +138,8 @@ class Splitter:
             self.draws_alike = not start.random.torch_draws_since()
         if self._is_alone:
             refuse_side_effects(start, self._objective.crew, together=False)
+        if self._is_alone and proof is not None and RandomState.capture().host_draws_since(start.random):
+            raise Unsplittable(HOST_DRAWS)
         if self._is_alone and proof is not None and (site := first_new(self._objective.sites, proof.sites)):
             if self._proof_is_fresh:
                 raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
@@ -272,6 +279,10 @@ class Splitter:
         if batch.graph_sizes is not None:
             return [batch.take(run) for run in batch.graph_sizes.for_check(starts, rows, self._plan)]
         return [batch.take(slice(start, start + rows)) for start in starts]
+
+
+def _hooked_weight(model: nn.Module) -> str | None:
+    return next((name for name, weight in model.named_parameters() if any(map(acts, gradient_hooks(weight)[0]))), None)
 
 
 def _on_fewer_rows(error: Exception) -> Unsplittable:

@@ -1,6 +1,6 @@
 """Running code on a few rows under the Tracker, and on many rows with no gradient. Neither leaves a trace."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,21 +13,27 @@ from truefit.core.errors import TruefitError
 from truefit.core.failures import is_out_of_memory
 from truefit.core.randomness import RandomState
 from truefit.core.torch_private import view_base
-from truefit.engine.split.tracker import Mark, Tracker
+from truefit.engine.split.marks import Mark
+from truefit.engine.split.tracker import Tracker
 from truefit.memory import gauge, heap
 from truefit.memory.costs import bytes_of
 from truefit.memory.ledger import Ledger
 from truefit.parallel.crew import ALONE, Again, Crew
 
 _MODEST = 200_000_000  # bytes that a check may take where no budget says how many
+HOST_DRAWS = "it draws from NumPy's or Python's generator, which cannot be followed row by row"
 _MASKS_SHARE = 0.04
 
 
 class Prepared(NamedTuple):
-    """Code that is ready to run. `rows` are its inputs that have rows, each with their dimension."""
+    """Code that is ready to run. `rows` are its inputs that have rows, each with their dimension.
+
+    `listed` are those that belong to one row, each with its number.
+    """
 
     rows: list[tuple[Tensor, int]]
     run: Callable[[], list[Tensor]]
+    listed: Sequence[tuple[Tensor, int]] = ()
 
 
 class Subject(NamedTuple):
@@ -101,12 +107,19 @@ def _study(subject: Subject, rows: int, options: dict[str, Any], *, needs_graph:
     def on_all(prepared: Prepared) -> None:
         for tensor, dim in prepared.rows:
             tracker.mark_rows(tensor, dim)
+        for tensor, row in prepared.listed:
+            tracker.mark_row(tensor, row)
         start, seed = RandomState.capture(), torch.initial_seed()
-        with nullcontext() if needs_graph else _nothing_saved([]), subject.crew.watched_by(tracker), tracker.active():
+        with (
+            nullcontext() if needs_graph else _nothing_saved([]),
+            subject.crew.watched_by(tracker.marks),
+            tracker.active(),
+        ):
             results = prepared.run()
+            tracker.follow_backwards(results)
         if subject.crew.size == 1:  # stages seed the generators themselves
             if RandomState.capture().host_draws_since(start):
-                tracker.note("it draws from NumPy's or Python's generator, which cannot be followed row by row")
+                tracker.note(HOST_DRAWS)
             if torch.initial_seed() != seed:
                 tracker.note("it seeds torch's generator")
         if len(results) != len(shapes):

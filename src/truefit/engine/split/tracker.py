@@ -3,17 +3,17 @@
 Agreement of numbers on a few rows says nothing of a threshold that only many reach. What depends on what does.
 """
 
-import enum
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from truefit.core import torch_private, tree
@@ -21,10 +21,11 @@ from truefit.core.state import is_dense
 from truefit.core.torch_private import TorchDispatchMode, modes_off
 from truefit.engine.head.logits import Logits
 from truefit.engine.split import owners as rules
+from truefit.engine.split.marks import Kind, Mark, Marks
 from truefit.engine.split.masks import Draw, can_give, is_draw, memory_order
 from truefit.engine.split.owners import Owners
 from truefit.engine.split.rows import plain_name
-from truefit.engine.split.sites import Site, site_of
+from truefit.engine.split.sites import Site, is_trusted, site_of
 
 _READS = frozenset(("tolist", "numpy", "array", "repr", "format", "dlpack"))  # into Python, with no operator
 _SCALARS = frozenset(("_local_scalar_dense", "equal", "allclose", "is_nonzero"))
@@ -32,44 +33,9 @@ _UNIFORM = frozenset(
     ("zeros", "ones", "full", "empty", "empty_strided", "new_zeros", "new_ones", "new_full", "new_empty")
 )
 _ON_POSITIONS = frozenset(("add", "sub", "mul", "_to_copy", "clone", "copy", "cat", "stack", "repeat", "index"))
+_SIZES = frozenset(("len", "numel", "nelement", "size", "shape"))
 _CUTS = frozenset(("narrow", "split", "chunk", "tensor_split", "split_with_sizes"))
 _SHARED_DRAW = "draws once for the whole batch"
-
-
-class Kind(enum.IntEnum):
-    """What a tensor holds. Of several arguments, the highest decides."""
-
-    ROWS = 0  # each element is from one row, or from none
-    POSITIONS = 1  # of rows, such as `arange(len(x))`, which may route them
-    SUM = 2  # over rows
-    MIXED = 3
-
-
-@dataclass
-class Mark:
-    """`learned` is whether a weight has gone into it."""
-
-    kind: Kind = Kind.ROWS
-    cause: str = ""
-    owners: Owners | None = None
-    learned: bool = False
-
-
-@dataclass
-class _Memory:
-    """The mark of a storage, with an owner for each `unit` of bytes. Views and writes through them then just work."""
-
-    mark: Mark
-    unit: int
-
-    def owners(self, tensor: Tensor) -> Owners | None:
-        """With one more dimension, for the two halves of a complex number."""
-        if self.mark.owners is None or not tensor.numel():
-            return None
-        width = max(tensor.element_size() // self.unit, 1)
-        strides = (*(stride * width for stride in tensor.stride()), 1)
-        start = self.mark.owners[int(tensor.storage_offset()) * width :]
-        return np.lib.stride_tricks.as_strided(start, (*tensor.shape, width), strides)
 
 
 class Tracker(TorchDispatchMode):
@@ -103,7 +69,9 @@ class Tracker(TorchDispatchMode):
         self.sites: set[Site] = set()
         self.has_hooks = False
         self._rows, self._may_read_sums, self._lenient, self._is_told = rows, may_read_sums, lenient, is_told
-        self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
+        self.marks = Marks()
+        self.read = self.marks.read
+        self._followed: set[Any] = set()
         self._shapes: dict[Hashable, torch.Size] = {}
         self._fewer: Mapping[Hashable, torch.Size] | None = None if fewer is None else fewer._shapes
         self._visits: Counter[Hashable] = Counter()
@@ -118,31 +86,29 @@ class Tracker(TorchDispatchMode):
         if self._fewer is not None and is_dense(tensor):
             self._write(tensor, Mark(owners=rules.in_blocks(self._rows, tensor.shape, dim)))
 
-    def read(self, tensor: Tensor) -> Mark:
-        if isinstance(tensor, Logits):
-            return self._of_logits(tensor)
-        with torch_private.function_modes_off():
-            if not is_dense(tensor) or (memory := self._memory.get(tensor.untyped_storage())) is None:
-                return Mark(learned=isinstance(tensor, nn.Parameter))
-            if tensor.element_size() < memory.unit and memory.mark.owners is not None:
-                return Mark(Kind.MIXED, f"{self._where()} reads the bytes of a tensor as another type")
-            owners = memory.owners(tensor)
-        return replace(memory.mark, owners=None if owners is None else owners[..., 0])
+    def mark_row(self, tensor: Tensor, row: int) -> None:
+        self._write(tensor, Mark(owners=np.array(1 << row, np.uint8)))
 
-    def describe(self, tensor: Tensor) -> tuple[int, str, list[Any] | int | None, bool]:
-        """For another stage. Of owners that repeat along a dimension, one is enough."""
-        owners = (mark := self.read(tensor)).owners
-        for dim in range(0 if owners is None else owners.ndim):
-            if owners is not None and (owners == (first := owners.take([0], dim))).all():
-                owners = first
-        return int(mark.kind), mark.cause, None if owners is None else owners.tolist(), mark.learned
+    def follow_backwards(self, tensors: list[Tensor]) -> None:
+        """Runs the backward of each custom autograd.Function of the user's that has made one of these tensors."""
+        for tensor in tensors if self._fewer is not None else ():
+            with torch_private.function_modes_off():
+                node, number = tensor.grad_fn, tensor.output_nr
+            if isinstance(node, BackwardCFunction) and node not in self._followed:
+                self._followed.add(node)
+                if not is_trusted(torch_private.function_of(node).__module__):
+                    self._follow_gradient(tensor, partial(torch_private.run_node, node, number))
 
-    def adopt(self, tensor: Tensor, description: Any) -> None:
-        kind, cause, owners, learned = description
+    def _follow_gradient(self, tensor: Tensor, function: Callable[[Tensor], Any]) -> None:
         with modes_off():
-            self._write(
-                tensor, Mark(Kind(kind), cause, None if owners is None else np.array(owners, np.uint8), learned)
-            )
+            if (mark := self.read(tensor)).owners is None:
+                return
+            self._write(gradient := torch.ones_like(tensor), Mark(owners=mark.owners, learned=True))
+        with torch.no_grad(), _Functions(self._call):
+            results = function(gradient)
+        for found in map(self.read, tree.tensors(results)):
+            if found.kind in (Kind.MIXED, Kind.POSITIONS):
+                self.note(f"in a backward pass, {found.cause}")
 
     def dim_of_rows(self, shape: torch.Size, fewer: torch.Size, owners: Owners | None) -> int | None:
         """The one dimension along which a tensor has its rows, in order and in equal parts, if there is one."""
@@ -162,8 +128,12 @@ class Tracker(TorchDispatchMode):
                 self._site = site
                 if name in _READS:
                     self._note_read(args[0])
-                elif not site.trusted and rules.varies(self.read(args[0]).owners, _cut_dims(name, args, kwargs)):
-                    self.note(f"{site} takes a part of the rows by their place in the batch")
+                elif not site.trusted:
+                    self._note_counting(name, self.read(args[0]), _cut_dims(name, args, kwargs), args[1:])
+            if name == "register_hook":
+                self._follow_gradient(*args)
+        if not torch_private.in_function_transform():
+            self.follow_backwards([t for t in tree.tensors((args, kwargs)) if not isinstance(t, Logits)])
         put_off = bool(args) and isinstance(args[0], Logits)
         # These read values for their own use alone.
         own = (
@@ -211,8 +181,13 @@ class Tracker(TorchDispatchMode):
         else:
             found = self._computed(call, marks[1:] if call.name in ("copy", "fill") else marks)
         learned = any(mark.learned for mark in marks) and not call.name.endswith("_like")
+        picks = call.name == "nonzero" or (
+            call.name in ("index", "masked_select") and any(map(_is_mask, call.inputs[1:]))
+        )
+        picked = any(mark.picked or (picks and rules.varies(mark.owners)) for mark in marks)
+        picked = picked and call.name not in rules.WRITES_AT_INDICES and call.name != "masked_scatter"
         for output, mark in zip(call.outputs, found + found[-1:] * len(call.outputs), strict=False):
-            mark = replace(mark, learned=learned and output.is_floating_point())
+            mark = replace(mark, learned=learned and output.is_floating_point(), picked=picked and output.ndim > 0)
             is_count = (mark.kind is Kind.SUM or (call.name == "any" and mark.kind is Kind.MIXED)) and not mark.learned
             told = is_count and all(source.kind is Kind.ROWS for source in marks) and self._is_told()
             self._write(output, Mark() if told else mark)
@@ -348,16 +323,6 @@ class Tracker(TorchDispatchMode):
         along = dims if call.name.startswith("scatter") else None
         return call.name in rules.WRITES_AT_INDICES and any(rules.varies(owners, along) for owners in owned)
 
-    def _of_logits(self, logits: Logits) -> Mark:
-        if logits.projection.made:
-            return self.read(logits.made)
-        mark = self.read(logits.projection.hidden)
-        if mark.owners is None:
-            return mark
-        with modes_off():
-            owners = np.bitwise_or.reduce(mark.owners, axis=-1).ravel()[logits.positions.cpu().numpy()]
-        return Mark(Kind.MIXED, f"{self._where()} mixes rows") if rules.joins_rows(owners) else Mark(owners=owners)
-
     def _follow_chunks(self, logits: Logits, loss: Tensor) -> None:
         mark = self.read(logits)
         if mark.kind is not Kind.ROWS:
@@ -367,26 +332,16 @@ class Tracker(TorchDispatchMode):
         self._write(loss, replace(mark, learned=True))
 
     def _write(self, tensor: Tensor, mark: Mark) -> None:
-        if not is_dense(tensor):
-            if mark.kind or mark.owners is not None:
-                self.note(f"{self._where()} makes a kind of tensor whose rows cannot be followed")
-            return
-        storage, unit = tensor.untyped_storage(), tensor.element_size() // (1 + tensor.is_complex())
-        memory = self._memory.get(storage)
-        if memory is None or tensor.numel() * tensor.element_size() >= storage.nbytes():
-            memory = self._memory[storage] = _Memory(Mark(), unit)
-        kept = memory.mark
-        kept.learned |= mark.learned
-        if mark.kind > kept.kind:
-            kept.kind, kept.cause = mark.kind, mark.cause
-        if mark.owners is not None and kept.owners is None:
-            kept.owners = np.zeros(storage.nbytes() // memory.unit, np.uint8)
-        if kept.kind is Kind.SUM and kept.owners is not None:
-            kept.kind, kept.cause = Kind.MIXED, f"a sum over the batch goes back into its rows, in {self._where()}"
-        if kept.kind:
-            kept.owners = None
-        elif (owners := memory.owners(tensor)) is not None:
-            owners[...] = 0 if mark.owners is None else np.asarray(mark.owners)[..., None]
+        if is_dense(tensor):
+            self.marks.write(tensor, mark)
+        elif mark.kind or mark.owners is not None:
+            self.note(f"{self._where()} makes a kind of tensor whose rows cannot be followed")
+
+    def _note_counting(self, name: str, mark: Mark, cut: list[int], options: tuple[Any, ...]) -> None:
+        if rules.varies(mark.owners, cut) or (cut and mark.kind is Kind.POSITIONS):
+            self.note(f"{self._site} takes a part of the rows by their place in the batch")
+        elif mark.picked and name in _SIZES and options in ((), (0,)) and not self._lenient:
+            self.note(f"{self._site} takes the number of picked rows into Python, where it may steer what is computed")
 
     def _note_read(self, tensor: Tensor) -> None:
         mark = self.read(tensor)
@@ -439,6 +394,10 @@ def _cut_dims(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
 
 def _all(owners: Owners | None) -> Owners | None:
     return None if owners is None else np.bitwise_or.reduce(owners, axis=None, keepdims=True).reshape(1)[0, ...]
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool
 
 
 def _is_integer(tensor: Tensor) -> bool:
