@@ -67,10 +67,16 @@ class Normalised(torch.autograd.Function):
         return gradient / gradient.norm()
 
 
-def hooked(hidden):
+class Ranked(Normalised):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (gradient.norm(dim=1).argsort().argsort() < 16)[:, None]
+
+
+def hooked(hidden, hook=lambda gradient: gradient - gradient.mean(0)):
     hidden = hidden * 1
     if hidden.requires_grad:
-        hidden.register_hook(lambda gradient: gradient - gradient.mean(0))
+        hidden.register_hook(hook)
     return hidden
 
 
@@ -101,6 +107,10 @@ MIXERS = {
     "an unknown operator": lambda h: h + torch.renorm(h, 2, 1, 1e3),
     "a custom backward": Normalised.apply,
     "a gradient hook": hooked,
+    "a hook on the later rows": lambda h: hooked(h, lambda gradient: torch.cat([gradient[:8], gradient[8:] / 2])),
+    "a backward that ranks rows": Ranked.apply,
+    "a branch on the number picked": lambda h: 2 * h if len(h[h[:, 0] > -9]) > 40 + h.shape[1] else h,
+    "a branch for the gradient alone": lambda h: h.detach() + 0 * h if len(h) > 8 else h,
     "a gradient scaled by the rows": lambda h: h * len(h) - h.detach() * (len(h) - 1),
     "centring": lambda h: h - h.mean(0),
     "attention over rows": lambda h: (h @ h.T).softmax(1) @ h,
@@ -261,7 +271,65 @@ def drawn_mixup():
     return task_of(step=lambda model, batch: mixup(model, batch, torch.rand(()) < 0.5))
 
 
+def rebound_teacher():
+    teacher = mlp(seed=1).requires_grad_(False)
+
+    def step(model, batch):
+        for old, new in zip(teacher.parameters(), model.parameters(), strict=True):
+            old.data = 0.9 * old.data + 0.1 * new.data
+        return F.mse_loss(model(batch[0]), teacher(batch[0]))
+
+    return task_of(step=step)
+
+
+def counter_in_a_nested_attribute():
+    class Annealed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.state = {"anneal": {"calls": 0}}
+
+        def forward(self, hidden):
+            self.state["anneal"]["calls"] += 1
+            return hidden * min(1, self.state["anneal"]["calls"] / 10)
+
+    return task_of(Around(Annealed()))
+
+
+def counter_in_a_hook():
+    model, calls = mlp(), []
+
+    def hook(module, inputs, output):
+        calls.append(None)
+        return output * min(1, len(calls) / 10)
+
+    model[1].register_forward_hook(hook)
+    return task_of(model)
+
+
+def stream_in_a_dict():
+    streams = {"unlabelled": itertools.cycle(torch.randn(7, 5, 4, generator=torch.Generator().manual_seed(0)).double())}
+    return task_of(step=lambda m, batch: mixup(m, batch, False) + m(next(streams["unlabelled"])).square().mean())
+
+
+def second_optimizer():
+    critic = mlp(seed=1)
+    optimizer = torch.optim.Adam(critic.parameters(), 0.01)
+
+    def step(model, batch):
+        optimizer.zero_grad()
+        F.cross_entropy(critic(batch[0]), batch[1]).backward()
+        optimizer.step()
+        return F.mse_loss(model(batch[0]), critic(batch[0]).detach())
+
+    return task_of(step=step)
+
+
 STATEFUL = [
+    rebound_teacher,
+    counter_in_a_nested_attribute,
+    counter_in_a_hook,
+    stream_in_a_dict,
+    second_optimizer,
     counter_in_a_cell,
     counter_in_an_iterator,
     counter_in_an_object,
@@ -324,6 +392,40 @@ def test_split_calls_keep_no_more_than_a_micro_batch_for_the_backward_pass():
     assert most_rows_saved(Plan(micro_batch=4)) <= 8 < most_rows_saved(Plan())
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_list_in_the_batch_is_an_obstacle_only_if_it_is_read(reads):
+    def step(model, batch):
+        weights = [1 / batch[2].count(name) for name in batch[2]] if reads else 1
+        return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * torch.tensor(weights)).mean()
+
+    data = [(*pair, f"user {row % 25}") for row, pair in enumerate(points(64))]
+    assert_exact(lambda: make_task(data=data, step=step, batch_size=32), CALLS if reads else ACCUMULATION)
+
+
+@pytest.mark.parametrize("plan", [Plan(micro_batch=4), Plan(recompute=True)], ids=str)
+def test_weights_that_are_frozen_after_a_call(plan):
+    def step(model, batch):
+        first = model(batch[0])
+        model[1].requires_grad_(False)
+        second = model(batch[0] + 1)
+        model[1].requires_grad_(True)
+        return (first @ second.T).square().mean()
+
+    assert_exact(lambda: task_of(step=step), "", plan)
+
+
+def test_one_module_is_called_in_ways_that_differ_in_a_number_or_a_shared_tensor():
+    class Head(nn.Linear):
+        def forward(self, queries, keys, dim):
+            return (super().forward(queries) * (keys if keys is queries else keys[:1])).softmax(dim)
+
+    def step(model, batch):
+        hidden, keys = batch[0], batch[0].flip(0)
+        return sum(model(hidden, k, dim).std(0).sum() for k, dim in ((keys, 1), (hidden, 1), (hidden, 0)))
+
+    assert_exact(lambda: (torch.manual_seed(0), task_of(Head(4, 4).double(), step=step))[1], CALLS)
+
+
 def test_function_transforms_are_not_checkpointed():
     def step(model, batch):
         slopes = torch.func.vmap(torch.func.jacrev(model))(batch[0])
@@ -349,8 +451,12 @@ def test_a_mode_that_is_changed_after_a_call():
     assert_exact(lambda: task_of(mlp(dropout=0.3), step=step), CALLS)
 
 
-def test_a_batch_norm_in_the_head_runs_whole():
-    assert_exact(lambda: task_of(nn.Sequential(mlp(outputs=8), nn.BatchNorm1d(8).double())), CALLS)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_batch_norm_in_the_head_runs_whole(recompute):
+    def build():
+        return task_of(nn.Sequential(mlp(outputs=8, dropout=0.2), nn.BatchNorm1d(8).double()))
+
+    assert_exact(build, CALLS, Plan(micro_batch=4, recompute=recompute))
 
 
 def test_one_in_every_block_leaves_nothing_to_save():

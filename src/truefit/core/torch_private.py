@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
@@ -41,6 +42,11 @@ def module_hooks(module: nn.Module) -> list[Any]:
 def in_function_transform() -> bool:
     """Whether this runs under `vmap`, `grad` or the like."""
     return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def can_replay() -> bool:
+    """Function transforms bear no checkpoint, and the cache of parametrizations is gone by the backward pass."""
+    return not (in_function_transform() or parametrize._cache_enabled)
 
 
 def function_of(node: Any) -> type:

@@ -61,8 +61,7 @@ class Recomputer:
     def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], shared: "_Shared") -> Callable[..., Any]:
         @functools.wraps(forward)
         def recomputed(*args: Any, **kwargs: Any) -> Any:
-            # Function transforms bear no checkpoint.
-            if not torch.is_grad_enabled() or torch_private.in_function_transform():
+            if not torch.is_grad_enabled() or not torch_private.can_replay():
                 return forward(*args, **kwargs)
             with torch_private.function_modes_off():
                 call = _Call(name, block, forward, (args, kwargs), self._device, shared, self.copy_inputs)

@@ -186,7 +186,8 @@ class _Duel:
         if split and not (quiet.silence or engine.splitter.draws_alike):
             self._silenced = True
             start.restore()
-            return self.step(batch, low=low)
+            self.step(batch, low=low)
+            return
         found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
         engine.gradients.clear()
         quiet.dtypes.clear()  # what is tested has no say in its tolerance

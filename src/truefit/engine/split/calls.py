@@ -116,7 +116,7 @@ class SplitCalls:
                 yield module
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._studying or torch_private.in_function_transform():
+        if self._studying or not torch_private.can_replay():
             return forward(*args, **kwargs)
         with torch_private.function_modes_off():
             arguments = Arguments(args, kwargs)
@@ -175,6 +175,8 @@ class SplitCalls:
                     part = _Part(functools.partial(self._inside, module, call), modules, start, sites, self._audit)
                     outputs.append(part.run(tensors))
                 torch.clear_autocast_cache()  # or the weights' gradients would add up in 16 bits
+                if any(start.attributes.changed()):  # a later part might change it back
+                    break
             with torch_private.function_modes_off():
                 is_known = not (first_new(sites.seen, cut.sites) or has_effects(start) or has_effects(given))
             if is_known:

@@ -13,6 +13,7 @@ from truefit.engine.split.rows import plain_name
 # Their tests on a batch's values pick between equal computations, and their sorting routes rows. The checks test that.
 _TRUSTED = ("transformers.", "peft.", "torchmetrics.", "timm.", "torchvision.", "torch_geometric.", "truefit.")
 _TRUSTED_IN_TORCH = ("torch.distributions.", "torch.nn.modules.transformer", "torch.nn.modules.rnn")
+_CHECKPOINT = "torch.utils.checkpoint."  # which looks at each tensor that is saved
 _PASSED = ("torch.", "truefit.engine.", "truefit.core.", "truefit.parallel.", "contextlib.")
 _ENTRIES = ("truefit.engine.objective.", "truefit.engine.split.call_parts.")
 
@@ -35,11 +36,12 @@ def is_trusted(module: str) -> bool:
 def site_of(function: str) -> Site:
     """The innermost line that is neither torch's nor the Engine's."""
     frame: Any = sys._getframe(1)
-    trusted = False
+    trusted = in_layer = False
     while frame is not None and (module := f"{frame.f_globals.get('__name__')}.") not in _ENTRIES:
         if not module.startswith(_PASSED):
             return Site(function, frame.f_code, frame.f_lineno, trusted or module.startswith(_TRUSTED))
-        trusted = trusted or module.startswith(_TRUSTED_IN_TORCH)
+        in_layer = in_layer or module.startswith("torch.nn.")
+        trusted = trusted or module.startswith(_TRUSTED_IN_TORCH) or (module == _CHECKPOINT and not in_layer)
         frame = frame.f_back
     return Site(function, trusted=trusted)
 
