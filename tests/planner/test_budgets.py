@@ -203,3 +203,36 @@ def test_planning_leaves_no_trace(fail_at):
     else:
         find_plan(task, budget)
     assert traces_of(task.model) == before
+
+
+def test_a_step_that_mixes_rows_keeps_a_tight_budget_by_split_calls():
+    def step(model, batch):
+        first, second = model(batch[0]).chunk(2)
+        return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+    task = make_task(hungry(), points(200), step=step, batch_size=100)  # a plain update holds 320 MB
+    _, losses = plain_loop(task)
+    run = fit(task, memory=(budget := room_for(150e6)))
+    assert run.way.startswith("split calls")
+    assert run.losses == pytest.approx(losses, rel=1e-9)
+    assert run.peak_memory <= budget
+
+
+def test_a_step_that_starts_to_mix_rows_is_planned_for_again():
+    class Switch(Callback):
+        def on_update(self, run):
+            mixing.append(True)
+
+    def step(model, batch):
+        output = model(batch[0])
+        return F.cross_entropy(output - output.mean(0) if mixing else output, batch[1])
+
+    mixing, task = [], make_task(hungry(), points(100), step=step, batch_size=100)
+    model, _ = plain_loop(task)
+    mixing.append(True)
+    _, (expected,) = plain_loop(make_task(model, points(100), step=step, batch_size=100))
+    mixing.clear()
+    with pytest.warns(TruefitWarning, match="take split calls"):
+        run = fit(task, memory=(budget := room_for(150e6)), max_epochs=2, callbacks=[Switch()])
+    assert run.losses[1] == pytest.approx(expected, rel=1e-9)
+    assert run.peak_memory <= budget

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
+from tests.parallel.layouts import SHARDS
 from tests.support import assert_same_state, fit, make_task, points, sgd, traces_of
-from truefit import Callback, Plan, Trainer, find_plan, verify
+from truefit import Callback, Plan, PlanError, Trainer, find_plan, verify
 
 
 class Folding(nn.Linear):
@@ -160,3 +161,12 @@ def test_replicas_fold_and_unfold(layer):
     run = fit(build(layer), Plan(replicas=2), max_epochs=2)
     assert run.losses == pytest.approx(losses, rel=1e-10)
     assert_same_state(run.model, model, 1e-10)
+
+
+@pytest.mark.parametrize("layer", [Folding, Caching])
+def test_shards_refuse_a_layer_that_computes_as_it_switches(on_ranks, layer):
+    def train():
+        with pytest.raises(PlanError, match="computes with weights"):
+            fit(build(layer), SHARDS)
+
+    on_ranks(SHARDS, train)

@@ -1,6 +1,8 @@
 """Every model of the zoo, under each kind of plan, against a plain loop."""
 
 import functools
+import re
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +22,13 @@ SETTINGS = {
 
 
 @functools.cache
+def documented_ways():
+    """So that no model takes a slower way unnoticed."""
+    page = (Path(__file__).parents[2] / "docs" / "zoo.md").read_text("utf-8")
+    return dict(re.findall(r"^\| (\w+) \| [^|]+ \| ([^|]+) \|", page, re.MULTILINE))
+
+
+@functools.cache
 def plain_loop(name):
     return PlainLoop(ZOO[name]())
 
@@ -36,6 +45,8 @@ def test_it_equals_a_plain_loop(name, setting):
         raise
     errors = plain_loop(name).errors_of(run)
     assert errors.within(case.tolerance), (errors, run.way)
+    if setting == "micro-batches":
+        assert run.way.split(",")[0] == documented_ways()[name]
 
 
 @pytest.mark.parametrize("plan", [REPLICAS, STAGES], ids=["replicas", "stages"])

@@ -32,6 +32,10 @@ class Unsplittable(PlanError):
         return f"The batch cannot be split exactly: {self.cause}. {self.remedy}".strip()
 
 
+class NeedsSplitCalls(PlanError):
+    """A plan that was sized for accumulation has to be made again. Its message is the cause."""
+
+
 class CannotChunk(PlanError):
     """The logits are used in a way that needs them to have existed."""
 

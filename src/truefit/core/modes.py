@@ -62,6 +62,27 @@ def modes_tried(modules: Sequence[nn.Module], roots: Sequence[nn.Module], *, tra
                 _switch(modules, undo, partial(set_modes, modules, modes))
 
 
+def switch_computes(root: nn.Module) -> bool:
+    """Calls `root.eval()`, and stops it with True at the first operator that it would run."""
+    try:
+        with _NoOperators():
+            root.eval()
+    except _Computes:
+        return True
+    return False
+
+
+class _Computes(BaseException):
+    """It is no Exception, so that the user's code does not catch it."""
+
+
+class _NoOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not getattr(op, "is_view", False):
+            raise _Computes
+        return op(*args, **(kwargs or {}))
+
+
 def _modes(modules: Sequence[nn.Module]) -> list[bool]:
     return [module.training for module in modules]
 

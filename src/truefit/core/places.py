@@ -126,7 +126,7 @@ def random_state(name: str, generator: Any) -> list[Place]:
         bits = generator.bit_generator
         get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
     elif isinstance(generator, random.Random):
-        get, put = generator.getstate, generator.setstate
+        get, put = generator.getstate, functools.partial(generator.setstate)
     else:
         get, put = generator.get_state, generator.set_state
     saved = get()

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from truefit.core.batch import Batch
-from truefit.core.errors import NonFiniteError, PlanError
+from truefit.core.errors import NeedsSplitCalls, NonFiniteError, PlanError
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.randomness import Recorder
@@ -47,6 +47,7 @@ class Engine:
         checked: whether the last one was among those at which the Engine checks itself.
         batch_size: the samples in a full batch, if it has been told. A shorter one is not compiled.
         budget: the bytes that its checks must stay within, if any have been stated. It counts from the next `use`.
+        is_sized_for_accumulation: whether split calls, which take more memory, need another plan first.
         way: how the last batch was split, and why.
     """
 
@@ -74,6 +75,7 @@ class Engine:
         self.scale = LossScale()
         self.steps, self.checked, self.batch_size = 0, False, 0
         self.budget, self.way, self._is_stateful = budget, WHOLE, False
+        self.is_sized_for_accumulation = False
         self._modules, self._recorder = modules_of(task), Recorder()
         self._recomputer = Recomputer(task.model, device)
         self.use(plan, sized=sized)
@@ -312,7 +314,9 @@ class Engine:
                 raise
             if trimmed and may_be_from_trimming(error):
                 raise CannotTrim(getattr(error, "cause", f"the model fails on shorter rows ({error})")) from error
-            self.splitter.recover(error)
+            splitter.recover(error)
+            if splitter.calls is not None and self.is_sized_for_accumulation:
+                raise NeedsSplitCalls(splitter.way) from None
             return False, None
         if loss is None:
             return True, None
@@ -344,8 +348,10 @@ class Engine:
         value = self.crew.run(batch, visit, backward=self.gradients.add)
         if value is not None and math.isnan(value):
             end = Snapshot.of(self.task, self.device)
-            for part in (start.buffers, start.random, *start.outside):  # its attributes are from before our wrappers
-                part.restore()
+            start.buffers.restore()  # but not its attributes, which are from before the Engine's wrappers
+            start.random.restore()
+            for outside in start.outside:
+                outside.restore()
             empty = self.crew.run(batch, lambda piece: has_no_target(self._objective.watch(piece, tolerant=True)[1]))
             end.restore()
             return None if empty else value

@@ -202,7 +202,7 @@ class _Duel:
                 self.step(batch, low=True)
             else:
                 self._report.note("A batch with no target was skipped.")
-            return None
+            return
 
         allowed = rounding.tolerance(epsilon)
         errors = comparing.gradient_errors(engine.gradients.named(), found)

@@ -94,9 +94,14 @@ class Planner:
         way = f" It takes {self.way}." if self.way and self._splits_training(plan) else ""
         return Choice(plan, self._reason(best) + way, self._forecast.budget, best.footprint, considered)
 
-    def learn_method(self, batch: Batch, plan: Plan) -> None:
-        """Finds how the plan splits the batch, which may change its footprint, or that it cannot."""
+    def learn_method(self, batch: Batch, plan: Plan, *, calls: bool = False) -> None:
+        """Finds how the plan splits the batch, which may change its footprint, or that it cannot.
+
+        `calls` says that another batch has needed split calls.
+        """
         engine = self._engine.twin(plan)
+        if calls:
+            engine.splitter.go_to_split_calls()
         try:
             with trial(engine), heap.set_to(engine.device, "lean"):
                 splitter = engine.choose_way(batch, plan.micro_batch or batch.rows)

@@ -9,7 +9,7 @@ from typing import Any
 
 from truefit.core.arguments import format_bytes
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, warn
+from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, NeedsSplitCalls, warn
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan, describe
 from truefit.core.randomness import CPU
@@ -47,7 +47,7 @@ class Steward:
         self._sources: list[tuple[Source, int | None]] = []
         self._search: tuple[Forecast, Planner] | None = None
         self._trusted: list[Demand] = []  # batches that need no probe
-        self._guarding, self._own_plan = True, True
+        self._guarding, self._own_plan, self._needs_calls = True, True, False
         self._refusal: Unsplittable | None = None
         self._whole_rows = 0  # of the batches that the refusal is about
         self._before_split: Plan | None = None
@@ -138,7 +138,7 @@ class Steward:
         if not isinstance(error, Unsplittable) and not self._engine.crew.can_repeat_after(error):
             return False
         ours = self._own_plan or self._before_split is not None
-        if isinstance(error, CannotTrim | CannotChunk | LeverFailed):
+        if isinstance(error, CannotTrim | CannotChunk | LeverFailed | NeedsSplitCalls):
             return self._own_plan
         if isinstance(error, Unsplittable):
             return ours and self._refusal is None
@@ -165,6 +165,15 @@ class Steward:
                 self._survey(forecast)
                 choice = planner.choose(None)
             self._tighten(choice.plan, f"The loss can no longer be taken in chunks, since {error.cause},", choice)
+            return
+        if isinstance(error, NeedsSplitCalls):
+            self._needs_calls = True
+            with self._planning() as (forecast, planner):
+                batch = self._survey(forecast)
+                assert batch is not None
+                planner.learn_method(batch, plan, calls=True)
+                choice = planner.choose(batch)
+            self._tighten(choice.plan, f"The batches take {error},", choice)
             return
         if isinstance(error, Unsplittable):
             self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
@@ -287,6 +296,10 @@ class Steward:
 
     def _adopt(self, plan: Plan) -> None:
         self._engine.use(plan, sized=self._own_plan or self.has_stated_budget)
+        planned = (
+            self._own_plan and self.has_stated_budget and self._search is not None and not self._search[0].split_calls
+        )
+        self._engine.is_sized_for_accumulation = planned and not self._needs_calls
         for source, _ in self._sources:
             if not source.validation:
                 source.follow(plan, self._engine.device, lambda: heap.release(CPU))

@@ -1,6 +1,5 @@
-"""Running a batch in pieces that add up to the loss and the gradient of the whole, or refusing to.
+"""Running a batch in micro-batches that add up to the loss and the gradient of the whole.
 
-`watch` follows a piece through the user's code, by the rules in `rows`, and writes its loss as a `formula` over sums.
-`terms`, `two_passes` and `whole_counts` are the exact methods. `check` tests one on a few rows, `leftovers` included,
-and `splitter` chooses.
+`splitter` chooses. `terms`, `two_passes` and `whole_counts` accumulate, by the `formula` that the `watch` writes, once
+the `proof` and the `check` have passed. `calls` serves every other step. The `tracker` shows both that rows stay apart.
 """

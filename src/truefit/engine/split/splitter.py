@@ -260,6 +260,10 @@ class Splitter:
             warn(f"exact=False: the batch is split although {cause}. The update is not that of the whole batch.")
         self._move_on()
 
+    def go_to_split_calls(self) -> None:
+        while self._may_split_calls:
+            self._move_on()
+
     def _move_on(self) -> None:
         self._refusals, self._proof = self._refusals + 1, None
         if len(self._methods) == 1 and not self._inexact:
