@@ -15,8 +15,9 @@ def measure(case):
     try:
         run = fit(case(), Plan(micro_batch=4))
     except Exception as error:
-        message = " ".join(str(error).split()).replace("|", "\\|")[:100]
-        return "refused" if isinstance(error, PlanError) else "crashed", "", f"{type(error).__name__}: {message}"
+        message = " ".join(getattr(error, "cause", repr(error)).split()).replace("|", "\\|")
+        outcome = "refused" if isinstance(error, PlanError) else "crashed"
+        return outcome, "", f"{outcome}: {message}"
     errors, way = expected.errors_of(run), run.way.split(",")[0]
     if errors.within(case.tolerance):
         return "exact", way, f"{errors.update:.0e}"
