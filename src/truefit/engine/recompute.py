@@ -32,11 +32,12 @@ class InputChanged(Exception):
 class Recomputer:
     """Recomputes the first blocks of a model while it is `applied`. Outside that, the model has no trace of it."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, *, keeps_state: bool = True) -> None:
+        """Unless it `keeps_state`, a block that depends on Python state is refused."""
         self._model, self._device = model, device
         self._blocks: dict[str, nn.Module] = {}
         self.copy_inputs = False
-        self._stateful: set[nn.Module] = set()
+        self._stateful: set[nn.Module] | None = set() if keeps_state else None
 
     def choose(self, recompute: bool | int, *, whole: bool = False) -> None:
         """With `whole`, the model is one block whatever it is made of."""
@@ -90,7 +91,7 @@ class _Shared:
     """
 
     audit: bool
-    stateful: set[nn.Module]
+    stateful: set[nn.Module] | None
     carried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     replaying: list[str] = field(default_factory=list)
 
@@ -135,7 +136,7 @@ class _Call:
         self._buffers = Buffers(self._modules)
         self._attributes = Attributes(self._modules)
         self._random = randomness.RandomState.capture(device)
-        self._start = _state_of(self._modules, device) if block in shared.stateful else None
+        self._start = _state_of(self._modules, device) if block in (shared.stateful or ()) else None
         self._outside = reached_by(self._modules) if shared.audit and self._start is None else None
         self._trained = {weight: weight.requires_grad for weight in block.parameters() if weight.is_leaf}
         self._own: list[_Input] = []
@@ -206,11 +207,12 @@ class _Call:
         if not _agree(self._fingerprint or [], output, tf32.may_run(self._random.device, self._modules)):
             if self._start is None:
                 self._keep_state()
-            raise self._refusal("its output depends on state that truefit cannot reach")
+            raise self._refusal("its output depends on state that truefit cannot put back, such as a Python counter")
 
     def _keep_state(self) -> None:
-        self._shared.stateful.add(self._modules[0])
-        raise InputChanged
+        if self._shared.stateful is not None:
+            self._shared.stateful.add(self._modules[0])
+            raise InputChanged
 
     def _refusal(self, cause: str) -> PlanError:
         return PlanError(

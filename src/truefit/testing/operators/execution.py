@@ -27,7 +27,7 @@ class Execution:
         if plan.layers_per_stage or plan.replicas > 1 or plan.shard:
             raise PlanError(f"op_harness runs in one process, and {plan} needs more. Put op in a Task and verify that.")
         self._subject, self._plan, self._device = subject.to(device), plan, device
-        self.recomputer = Recomputer(subject, device)
+        self.recomputer = Recomputer(subject, device, keeps_state=False)
         self.recomputer.choose(plan.recompute, whole=plan.recompute is True)
         in_blocks = plan.recompute and plan.recompute is not True
         compiled = list(find_blocks(subject).values()) if in_blocks else [subject]
