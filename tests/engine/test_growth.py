@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points
-from truefit import Callback, Plan, PlanError
+from truefit import Callback, Plan
 from truefit.core.batch import Batch
 from truefit.core.torch_private import TorchDispatchMode
 from truefit.engine.engine import Engine
@@ -108,7 +108,7 @@ def test_a_block_that_gives_an_early_entry_of_the_cache_other_memory(start):
     assert_trains_like_plain_loop(make_task(Cached(5, Assigns)), Plan(recompute=True), tolerance=0)
 
 
-def test_a_leak_of_what_is_made_from_the_cache_is_refused():
+def test_a_leak_of_what_is_made_from_the_cache_counts_once():
     penalties = []
 
     class Leaks(Remembers):
@@ -122,8 +122,7 @@ def test_a_leak_of_what_is_made_from_the_cache_is_refused():
         penalties.clear()
         return loss
 
-    with pytest.raises(PlanError, match="stores a tensor outside itself"):
-        fit(make_task(Cached(4, Leaks), step=step), Plan(recompute=True), max_steps=2)
+    assert_trains_like_plain_loop(make_task(Cached(4, Leaks), step=step), Plan(recompute=True), tolerance=0)
 
 
 def test_a_cache_is_freed_with_its_update_and_needs_no_collector():
