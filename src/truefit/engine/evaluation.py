@@ -9,9 +9,7 @@ import torch
 
 from truefit.core import randomness
 from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import PlanError
 from truefit.core.failures import is_about_shapes
-from truefit.core.modes import switch_computes
 from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of
 from truefit.core.task import Task
@@ -42,11 +40,6 @@ class Evaluator:
         modules = modules_of(task)
         self.splitter.begin(check=False)
         with modes_kept(modules), randomness.aside(device), torch.no_grad():
-            if self._plan.is_spread and any(self._objective.crew.gather(switch_computes(task.model))):
-                raise PlanError(
-                    "A module's train() or eval() computes with weights, and with stages or shard no process has "
-                    "them all. Use replicas without shard, or leave val_data out."
-                )
             task.model.eval()
             if isinstance(task.loss, torch.nn.Module):
                 task.loss.eval()

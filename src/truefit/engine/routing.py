@@ -20,6 +20,7 @@ from truefit.core.absent import is_absent
 from truefit.core.batch import Batch
 from truefit.core.errors import PlanError
 from truefit.core.failures import is_about_shapes
+from truefit.core.modes import switch_computes
 from truefit.core.randomness import RandomState
 from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, modules_of, weights_guarded
 from truefit.core.structure import find_blocks, forward_replaced
@@ -57,8 +58,11 @@ def quiet_trial(objective: Objective, *, validation: bool) -> Iterator[Quiet]:
     start = Snapshot.of(objective.task, objective.device)
     try:
         with modes_kept(modules), torch.set_grad_enabled(not validation), weights_guarded(objective.task.model):
-            if validation:
-                objective.task.model.eval()
+            if validation and switch_computes(objective.task.model):
+                raise PlanError(
+                    "A module's train() or eval() computes with weights, and with stages or shard no process has "
+                    "them all. Give a plan with replicas and no shard, or leave val_data out."
+                )
             with Quiet() as quiet:
                 yield quiet
     finally:
