@@ -426,6 +426,21 @@ def test_one_module_is_called_in_ways_that_differ_in_a_number_or_a_shared_tensor
     assert_exact(lambda: (torch.manual_seed(0), task_of(Head(4, 4).double(), step=step))[1], CALLS)
 
 
+def test_a_cut_that_failed_on_many_rows_is_not_taken_at_a_later_check():
+    """With as many positions as rows, the first study ends on a cut along the positions."""
+
+    class ByPlace(nn.Linear):
+        def forward(self, inputs):
+            return torch.stack([row if place < 8 else row.sin() for place, row in enumerate(super().forward(inputs))])
+
+    def build():
+        torch.manual_seed(0)
+        data = list(torch.randn(64, 32, 4, dtype=torch.float64))
+        return make_task(ByPlace(4, 3).double(), data, step=lambda model, x: model(x).square().mean(), batch_size=32)
+
+    assert_exact(build, CALLS)
+
+
 def test_function_transforms_are_not_checkpointed():
     def step(model, batch):
         slopes = torch.func.vmap(torch.func.jacrev(model))(batch[0])

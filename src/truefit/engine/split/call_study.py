@@ -69,13 +69,16 @@ class CallStudy:
         self._module, self._arguments, self._call = module, arguments, arguments.caller(forward)
         self._room, self._rows, self._size = room, rows, size
 
-    def find(self, ways: list[Dims], *, at_size: bool) -> Cut | None:
-        """With `at_size`, as many rows as fit are compared too."""
+    def find(self, ways: list[Dims], compared: dict[Dims, int]) -> Cut | None:
+        """`compared` has the rows at which each way has passed before. For more, as many as fit are compared too."""
         # These hooks hide the study from a checkpoint around the call.
         with saved_tensors_hooks(Tensor.detach, Tensor.detach), checked_on_host(self._room.device):
             for dims in ways:
                 try:
-                    return self._cut(dims, at_size)
+                    rows = self._arguments.rows(dims)
+                    cut = self._cut(dims, at_size=rows > compared.get(dims, 0))
+                    compared[dims] = max(rows, compared.get(dims, 0))
+                    return cut
                 except _HasEffect:
                     return None
                 except Exception as error:  # if the call fails on all its rows too, the step will show that
@@ -83,7 +86,7 @@ class CallStudy:
                         raise
         return None
 
-    def _cut(self, dims: Dims, at_size: bool) -> Cut:
+    def _cut(self, dims: Dims, *, at_size: bool) -> Cut:
         total = self._arguments.rows(dims)
         rows = min(self._rows, total)
         for start in range(0, total - rows + 1, max(total // _MOST_SAMPLES, 1)):

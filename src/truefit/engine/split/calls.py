@@ -21,7 +21,7 @@ from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.head.layer import find_head
-from truefit.engine.split.call_parts import Arguments, joined, tensors_in
+from truefit.engine.split.call_parts import Arguments, Dims, joined, tensors_in
 from truefit.engine.split.call_study import CallStudy, Cut, has_effects, snapshot_of
 from truefit.engine.split.masks import Masks, Noise
 from truefit.engine.split.sites import Sites, first_new
@@ -45,7 +45,7 @@ class SplitCalls:
         self._head = find_head(model) if plan.chunked_loss else None
         self._cuts: dict[Hashable, Cut | None] = {}
         self._fresh: set[Hashable] = set()
-        self._compared_at: dict[Hashable, int] = {}
+        self._compared_at: dict[Hashable, dict[Dims, int]] = {}
         self._decided: dict[Hashable, Cut | None] = {}
         self._parameters: set[int] = set()
         self._unrepeatable: set[nn.Module] = set()
@@ -145,12 +145,10 @@ class SplitCalls:
             study = CallStudy(module, forward, given, self._room, self._check_rows, self._sizes(rows)[0])
             self._studying = True
             try:
-                self._cuts[kind] = study.find(ways, at_size=rows > self._compared_at.get(kind, 0))
+                self._cuts[kind] = study.find(ways, self._compared_at.setdefault(kind, {}))
             finally:
                 self._studying = False
             self._fresh.add(kind)
-            if self._cuts[kind]:
-                self._compared_at[kind] = max(rows, self._compared_at.get(kind, 0))
         cut = self._cuts[kind]
         return cut if cut and given.rows(cut.dims) > self._size else None
 
