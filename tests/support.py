@@ -74,10 +74,7 @@ def plain_loop(task, epochs=1, *, autocast=None):
         for start in range(0, len(task.train_data), task.batch_size):
             batch = (task.collate or default_collate)(task.train_data[start : start + task.batch_size])
             with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                if task.loss:
-                    loss = task.loss(model(batch[0]), batch[1])
-                else:
-                    loss = task.step(model, batch) if task.step else model(**batch).loss
+                loss = loss_of(task, model, batch)
             loss = loss[0] / loss[1] if isinstance(loss, tuple) else loss
             if loss.isnan():
                 continue
@@ -90,6 +87,13 @@ def plain_loop(task, epochs=1, *, autocast=None):
                 scheduler.step()
             losses.append(loss.item())
     return model, losses
+
+
+def loss_of(task, model, batch):
+    if task.loss:
+        output = model(batch[0])
+        return task.loss(getattr(output, "logits", output), batch[1])
+    return task.step(model, batch) if task.step else model(**batch).loss
 
 
 def fit(task, plan=None, **options):

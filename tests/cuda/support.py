@@ -8,6 +8,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
+from tests.support import loss_of
+
 
 def plain_updates(task, device, *, epochs=1, autocast=None):
     """Trains a copy of the model on the device, on the data in order. Returns it on the host, and the losses."""
@@ -18,11 +20,7 @@ def plain_updates(task, device, *, epochs=1, autocast=None):
         batch = (task.collate or default_collate)(task.train_data[start : start + task.batch_size])
         batch = batch.to(device) if hasattr(batch, "to") else tree_map_only(torch.Tensor, lambda t: t.to(device), batch)
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
-            if task.loss:
-                output = model(batch[0])
-                loss = task.loss(getattr(output, "logits", output), batch[1])
-            else:
-                loss = task.step(model, batch) if task.step else model(**batch).loss
+            loss = loss_of(task, model, batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from tests.support import loss_of
+
 
 class Errors(NamedTuple):
     """Relative errors: of the change in all weights together, of the worst buffer, and of the worst loss."""
@@ -31,11 +33,7 @@ class PlainLoop:
         self.losses = []
         for first in range(0, len(task.train_data), task.batch_size):
             batch = (task.collate or default_collate)(task.train_data[first : first + task.batch_size])
-            if task.loss:
-                output = model(batch[0])
-                loss = task.loss(getattr(output, "logits", output), batch[1])
-            else:
-                loss = task.step(model, batch) if task.step else model(**batch).loss
+            loss = loss_of(task, model, batch)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from truefit.core import tree
 from truefit.core.absent import is_absent
+from truefit.core.places import binding
 from truefit.core.torch_private import TorchDispatchMode, written_arguments
 
 _MOST_BYTES_IN_MEMORY = 4_000_000
@@ -91,16 +92,14 @@ def _switch(modules: Sequence[nn.Module], undo: ExitStack, switch: Callable[[], 
     """Adds to `undo` what takes back the changes that `switch` makes to parameters and buffers."""
     own = {tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))}
     tensors = [tensor for tensor in own if _is_plain(tensor)]
-    before = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
+    before = [binding("", tensor) for tensor in tensors]
     try:
         with _OldValues(tensors, undo):
             switch()
     finally:
-        for tensor, data, trained in before:  # these two changes are no operators
-            if tensor.untyped_storage() is not data.untyped_storage():
-                undo.callback(setattr, tensor, "data", data)
-            if tensor.requires_grad != trained:
-                undo.callback(tensor.requires_grad_, trained)
+        for place in before:
+            if place.change():
+                undo.callback(place.restore)
 
 
 class _OldValues(TorchDispatchMode):

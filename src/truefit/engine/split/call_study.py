@@ -123,7 +123,7 @@ class CallStudy:
             use(Prepared(marked, run))
 
     def _compare_gradients(self, cut: Cut, start: int, sizes: list[int], *, has_hooks: bool) -> None:
-        """The Tracker does not see what a custom backward or a gradient hook does."""
+        """For what the Tracker cannot see, such as a gradient that is scaled by the number of rows."""
         tensors, quiet = self._arguments.sample(cut.dims, start, sum(sizes)), Quiet()
         sketches, custom = [], has_hooks
         for parts in ([sum(sizes)], sizes):

@@ -161,7 +161,7 @@ class SplitCalls:
         modules, device, sizes = list(module.modules()), self._room.device, self._sizes(arguments.rows(cut.dims))
         with torch_private.function_modes_off():
             start = snapshot_of(modules, device)
-            given = Snapshot([], device, outside=snapshot_of([], device, (arguments.args, arguments.kwargs)).outside)
+            given = snapshot_of([], device, (arguments.args, arguments.kwargs))
         noise = None
         if cut.draws:
             self.masks = self.masks or Masks(self._room.for_masks())

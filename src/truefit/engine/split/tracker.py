@@ -243,8 +243,8 @@ class Tracker(TorchDispatchMode):
         if routed := self._routed(call, marks):
             return routed
         rule = rules.rule_for(call.op, call.name)
-        if rule is None and not rules.varies(rules.merged(_all(mark.owners) for mark in marks)):
-            return [Mark(owners=rules.merged(_all(mark.owners) for mark in marks))]
+        if rule is None and not rules.varies(involved := rules.merged(_all(mark.owners) for mark in marks)):
+            return [Mark(owners=involved)]
         if rule is None and not self._is_trusted():
             cause = f"{where} is not known to keep rows apart"
             if torch.Tag.dynamic_output_shape in call.op.tags:  # its size may steer what follows
