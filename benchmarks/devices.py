@@ -64,7 +64,7 @@ def speed() -> None:
         torch.set_num_threads(1)
         losses, seconds = workloads.plain_loop(dataclasses.replace(vit_task(), batch_size=64), STEPS)
         plain, found = statistics.median(seconds[UNCHECKED]), {}
-        found["1 process, pieces of 4"] = timed(Plan(micro_batch=4))[0]
+        found["1 process, micro-batches of 4"] = timed(Plan(micro_batch=4))[0]
         torch.set_num_threads(2)  # the workers share them out
         for name, plan in SIDES.items():
             found[name], own = timed(plan)

@@ -1,4 +1,4 @@
-"""One Task under plain PyTorch and under each peer. Each makes `steps` updates, from pieces of `size` rows."""
+"""One Task under plain PyTorch and under each peer. Each makes `steps` updates, from micro-batches of `size` rows."""
 
 import itertools
 import logging
@@ -25,16 +25,18 @@ def _optimizer(task: truefit.Task) -> torch.optim.Optimizer:
 
 
 def plain(task: truefit.Task, steps: int, size: int, *, bf16: bool = False) -> list[float]:
-    model, optimizer, pieces = task.model.train(), _optimizer(task), task.batch_size // size
+    model, optimizer, micro_batches = task.model.train(), _optimizer(task), task.batch_size // size
     forward, losses = torch.autocast("cpu", torch.bfloat16)(loss_of) if bf16 else loss_of, []
-    for number, batch in zip(range(1, steps * pieces + 1), DataLoader(task.train_data, size), strict=False):
+    for number, batch in zip(range(1, steps * micro_batches + 1), DataLoader(task.train_data, size), strict=False):
         loss = forward(task, model, batch)
-        (loss if pieces == 1 else loss / pieces).backward()
+        (loss if micro_batches == 1 else loss / micro_batches).backward()
         losses.append(loss.item())
-        if number % pieces == 0:
+        if number % micro_batches == 0:
             optimizer.step()
             optimizer.zero_grad()
-    return [sum(losses[start : start + pieces]) / pieces for start in range(0, len(losses), pieces)]
+    return [
+        sum(losses[start : start + micro_batches]) / micro_batches for start in range(0, len(losses), micro_batches)
+    ]
 
 
 def tuned_by_hand(task: truefit.Task, steps: int, size: int) -> None:
@@ -63,13 +65,13 @@ def tuned_by_hand(task: truefit.Task, steps: int, size: int) -> None:
 def fabric(task: truefit.Task, steps: int, size: int) -> None:
     import lightning
 
-    peer, pieces = lightning.Fabric(accelerator="cpu"), task.batch_size // size
+    peer, micro_batches = lightning.Fabric(accelerator="cpu"), task.batch_size // size
     model, optimizer = peer.setup(task.model.train(), _optimizer(task))
     loader = peer.setup_dataloaders(DataLoader(task.train_data, size))
-    for number, batch in zip(range(1, steps * pieces + 1), loader, strict=False):
+    for number, batch in zip(range(1, steps * micro_batches + 1), loader, strict=False):
         loss = loss_of(task, model, batch)
-        peer.backward(loss if pieces == 1 else loss / pieces)
-        if number % pieces == 0:
+        peer.backward(loss if micro_batches == 1 else loss / micro_batches)
+        if number % micro_batches == 0:
             optimizer.step()
             optimizer.zero_grad()
 
@@ -77,10 +79,10 @@ def fabric(task: truefit.Task, steps: int, size: int) -> None:
 def accelerate(task: truefit.Task, steps: int, size: int) -> None:
     from accelerate import Accelerator
 
-    pieces = task.batch_size // size
-    peer = Accelerator(cpu=True, gradient_accumulation_steps=pieces)
+    micro_batches = task.batch_size // size
+    peer = Accelerator(cpu=True, gradient_accumulation_steps=micro_batches)
     model, optimizer, loader = peer.prepare(task.model.train(), _optimizer(task), DataLoader(task.train_data, size))
-    for _, batch in zip(range(steps * pieces), loader, strict=False):
+    for _, batch in zip(range(steps * micro_batches), loader, strict=False):
         with peer.accumulate(model):
             peer.backward(loss_of(task, model, batch))
             optimizer.step()
@@ -103,8 +105,10 @@ def lightning(task: truefit.Task, steps: int, size: int) -> None:
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        pieces = task.batch_size // size
-        peer = lightning.Trainer(accelerator="cpu", max_steps=steps, accumulate_grad_batches=pieces, barebones=True)
+        micro_batches = task.batch_size // size
+        peer = lightning.Trainer(
+            accelerator="cpu", max_steps=steps, accumulate_grad_batches=micro_batches, barebones=True
+        )
         peer.fit(Module(), DataLoader(task.train_data, size))
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/peers.py [NAME ...] [--text FILE] [--rounds 1] [--bf16] [--out FOLDER]
 
-`lora` takes its speeches from a text file in which blank lines part them. The peers get the size of piece with which
+`lora` takes its speeches from a text file in which blank lines part them. The peers get the micro-batch with which
 a hand-written loop is fastest inside the budget. An update is timed from one optimizer step to the next, and each turn
 gives one ratio to the plain loop's turn. Each round starts all processes anew.
 """
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     batch_size: int
     turns: int
     turn: int = 1  # updates
-    sizes: tuple[int, ...] = ()  # of the pieces that are tried for the peers
+    sizes: tuple[int, ...] = ()  # of the micro-batches that are tried for the peers
     peers: tuple[str, ...] = ()
 
 
@@ -127,8 +127,8 @@ def race(name: str, text: str, rounds: int, bf16: bool) -> Results:
             Path(folder, "gradient.pt").unlink()
             size = min((size for size in tried if tried[size]["peak"] <= job.budget), key=lambda s: tried[s]["seconds"])
             # Single rows are the yardstick of a target.
-            sides |= {f"plain, pieces of {n}": ("plain", n) for n in job.sizes if n in (1, size)}
-            sides |= {f"{peer}, pieces of {size}": (peer, size) for peer in job.peers}
+            sides |= {f"plain, micro-batches of {n}": ("plain", n) for n in job.sizes if n in (1, size)}
+            sides |= {f"{peer}, micro-batches of {size}": (peer, size) for peer in job.peers}
         else:
             sides |= {peer: (peer, job.batch_size) for peer in job.peers}
         for _ in range(rounds):

@@ -65,22 +65,22 @@ def fit(name: str, budget: str) -> dict:
 
 
 def race(name: str, budget: str, chosen_json: str) -> dict:
-    """Times every size of piece with the least recomputation that fits, and more of it where batches stay whole."""
+    """Times every micro_batch with the least checkpointing that fits, and more of it where batches stay whole."""
     import torch
     import workloads
 
     from truefit import Plan, PlanError
     from truefit.core.structure import find_blocks
     from truefit.data.source import Source
-    from truefit.engine.demand import Demand
-    from truefit.engine.engine import Engine
-    from truefit.engine.forecast import Forecast
-    from truefit.planner.steward import Steward
+    from truefit.engine.runner import Runner
+    from truefit.planner.batch_shape import BatchShape
+    from truefit.planner.budget_guard import BudgetGuard
+    from truefit.planner.forecast import Forecast
 
     task, chosen = workloads.build(name), replace(Plan.from_json(chosen_json), heap_limit=None)
-    engine, batch = Engine(task, Plan(), torch.device("cpu")), Source(task).first()
+    engine, batch = Runner(task, Plan(), torch.device("cpu")), Source(task).first()
     forecast = Forecast(engine, int(budget))
-    forecast.add(Demand(batch))
+    forecast.add(BatchShape(batch))
     forecast.take_stock(sum(batch.sizes))
     blocks, whole_only = len(find_blocks(task.model)), name == "resnet"
     rivals = {chosen}
@@ -92,9 +92,9 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     rivals |= {replace(chosen, heap=kind) for kind in (None, "pooled") if forecast.fits(replace(chosen, heap=kind))}
 
     def seconds(plan: Plan) -> float:
-        with closing(Steward(engine, int(budget))) as steward:
-            saved = steward.state_dict() | {"plan": plan.to_json()}
-            steward.choose(None, 0, saved)  # as on a resume, with no probe
+        with closing(BudgetGuard(engine, int(budget))) as guard:
+            saved = guard.state_dict() | {"plan": plan.to_json()}
+            guard.choose(None, 0, saved)  # as on a resume, with no probe
             engine.steps, times = 100, []
             for _ in range(3):
                 start = time.perf_counter()

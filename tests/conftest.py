@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.parallel.ranks import Ranks
+from tests.distributed.ranks import Ranks
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,11 +19,11 @@ from truefit.core.plan import Plan
 
 if TYPE_CHECKING:
     from truefit.checkpoint.loading import load_weights
-    from truefit.core.task import Task
-    from truefit.parallel.allocation import allocation
+    from truefit.distributed.allocation import allocation
     from truefit.parity.report import Report
     from truefit.parity.verification import verify
     from truefit.planner.search import find_plan
+    from truefit.task import Task
     from truefit.training.callbacks import EarlyStopping, WeightAverage
     from truefit.training.logs import TensorBoard
     from truefit.training.run import Callback, Run
@@ -63,12 +63,12 @@ _HOMES = {
     "EarlyStopping": "training.callbacks",
     "Report": "parity.report",
     "Run": "training.run",
-    "Task": "core.task",
+    "Task": "task",
     "TensorBoard": "training.logs",
     "Trainer": "training.trainer",
     "Tuner": "training.tuning.tuner",
     "WeightAverage": "training.callbacks",
-    "allocation": "parallel.allocation",
+    "allocation": "distributed.allocation",
     "find_plan": "planner.search",
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",

@@ -54,7 +54,7 @@ def test_fit(truefit):
     assert code == 0
     assert "steps 3" in out
     assert "validation  loss" in out
-    assert "pieces of 2 rows" in err
+    assert "micro-batches of 2 rows" in err
 
 
 def test_a_plan_goes_from_one_command_to_the_next(truefit, tmp_path):

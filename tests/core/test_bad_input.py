@@ -35,7 +35,7 @@ CASES = {
 }
 USES = {
     "fit": fit,
-    "fit in pieces": lambda task: fit(task, Plan(micro_batch=2)),
+    "fit in micro-batches": lambda task: fit(task, Plan(micro_batch=2)),
     "verify": lambda task: verify(task, Plan(micro_batch=2)),
     "fit in a budget": lambda task: fit(task, memory="100GB"),
 }

@@ -19,7 +19,7 @@ from tests.support import (
     token_loss,
 )
 from truefit import BudgetError, Callback, Plan, verify
-from truefit.core.uploads import pinned, upload
+from truefit.batches.uploads import pinned, upload
 from truefit.memory import gauge, heap
 
 

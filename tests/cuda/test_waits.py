@@ -11,9 +11,9 @@ from torch.utils.data import default_collate
 from tests.cuda.support import counting_waits, error_of_the_update, plain_updates
 from tests.support import assert_same_state, fit, make_task, mlp, points, sequences, tagger, token_loss
 from truefit import Plan
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.devices import for_float64
-from truefit.engine.engine import Engine
+from truefit.engine.runner import Runner
 
 EMPTY_AT_BOTH_ENDS = [0] * 4 + [1, 6, 0, 3, 5, 2, 6, 4] + [0] * 4 + [2, 5, 1, 6] * 3 + [0] * 4
 
@@ -42,7 +42,7 @@ def two_terms():
 def test_an_update_waits_at_most_three_times_beside_reading_its_loss(accelerator, build, size):
     task = build()
     task.model.to(accelerator)
-    engine, batch = Engine(task, Plan(micro_batch=size), accelerator), Batch(default_collate(task.train_data))
+    engine, batch = Runner(task, Plan(micro_batch=size), accelerator), Batch(default_collate(task.train_data))
     for _ in range(2):  # at these it checks itself
         engine.update(batch)
     with counting_waits(accelerator) as waits:

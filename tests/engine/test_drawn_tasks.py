@@ -58,7 +58,7 @@ def test_every_plan_makes_the_update_of_a_plain_loop(data):
     targets = data.draw(st.lists(st.integers(0, 6), min_size=3, max_size=12), "targets")
     for start in range(0, len(targets), batch_size):
         targets[start] += not any(targets[start : start + batch_size])
-    plan = Plan(micro_batch=data.draw(st.integers(1, batch_size), "piece"), recompute=data.draw(st.booleans()))
+    plan = Plan(micro_batch=data.draw(st.integers(1, batch_size), "micro-batch"), recompute=data.draw(st.booleans()))
 
     def loss(output, target):
         return sum(terms[name](output, target) / (1 + place) for place, name in enumerate(chosen))

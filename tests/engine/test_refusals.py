@@ -99,7 +99,7 @@ def test_exact_false_splits_with_a_warning():
     task = make_task(mlp(norm=True), points(8), batch_size=8)
     expected = copy.deepcopy(task.model)
     inputs, labels = torch.utils.data.default_collate(task.train_data)
-    loss = F.cross_entropy(torch.cat([expected(piece) for piece in inputs.split(4)]), labels)
+    loss = F.cross_entropy(torch.cat([expected(micro_batch) for micro_batch in inputs.split(4)]), labels)
     with pytest.warns(TruefitWarning, match="exact=False"):
         run = fit(task, Plan(micro_batch=4, exact=False))
     assert run.losses == pytest.approx([loss.item()], rel=1e-12)

@@ -1,4 +1,4 @@
-"""A batch in pieces has the loss and the gradient of the whole."""
+"""A batch in micro-batches has the loss and the gradient of the whole."""
 
 import pytest
 import torch

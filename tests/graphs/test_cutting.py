@@ -8,7 +8,7 @@ from torch_geometric.utils import to_torch_coo_tensor
 
 from tests.graphs.toys import graph, graphs, shops
 from truefit import Plan, PlanError
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 
 
 class Pair(Data):
@@ -52,16 +52,18 @@ def contents(batch):
 @pytest.mark.parametrize("rows", [[0], [1, 2, 3], [4], [0, 3], [4, 4, 1], [4, 2, 0]])
 def test_a_piece_is_what_pyg_makes_of_its_graphs(make, rows):
     made = make()[:5]
-    piece = Batch(Joined.from_data_list(made, follow_batch=["x_s", "edge_attr"])).take(rows)
+    micro_batch = Batch(Joined.from_data_list(made, follow_batch=["x_s", "edge_attr"])).take(rows)
     expected = Joined.from_data_list([made[row] for row in rows], follow_batch=["x_s", "edge_attr"])
-    assert contents(piece.data) == contents(expected)
-    assert piece.rows == len(rows)
+    assert contents(micro_batch.data) == contents(expected)
+    assert micro_batch.rows == len(rows)
 
 
 @pytest.mark.parametrize("sizes", [[(2, 2), (1, 0)], [(2, 0), (1, 0), (3, 0)]])
 def test_graphs_with_no_edges_are_not_dropped(sizes):
-    pieces = Batch(Joined.from_data_list(graphs(sizes))).split(1)
-    assert [(piece.data.num_nodes, piece.data.edge_index.shape) for piece in pieces] == [(n, (2, e)) for n, e in sizes]
+    micro_batches = Batch(Joined.from_data_list(graphs(sizes))).split(1)
+    assert [(micro_batch.data.num_nodes, micro_batch.data.edge_index.shape) for micro_batch in micro_batches] == [
+        (n, (2, e)) for n, e in sizes
+    ]
 
 
 def test_an_edge_index_object_gets_the_size_of_its_piece():
@@ -74,15 +76,20 @@ def test_an_edge_index_object_gets_the_size_of_its_piece():
 
 def test_two_batches_of_two_graphs_are_fields_not_rows():
     first, second = Batch([Joined.from_data_list(graphs()[start : start + 2]) for start in (0, 2)], 2).split(1)
-    assert [[side.num_nodes for side in piece.data] for piece in (first, second)] == [[4, 3], [9, 1]]
+    assert [[side.num_nodes for side in micro_batch.data] for micro_batch in (first, second)] == [[4, 3], [9, 1]]
 
 
 def test_pieces_keep_the_limits_and_a_larger_graph_goes_alone():
     batch = Batch(Joined.from_data_list(graphs()))
-    assert [piece.rows for piece in batch.pieces(Plan(micro_nodes=11))] == [1, 1, 3, 1, 1, 2]
-    assert [piece.rows for piece in batch.pieces(Plan(micro_batch=3, micro_edges=20))] == [3, 2, 3, 1]
+    assert [micro_batch.rows for micro_batch in batch.micro_batches(Plan(micro_nodes=11))] == [1, 1, 3, 1, 1, 2]
+    assert [micro_batch.rows for micro_batch in batch.micro_batches(Plan(micro_batch=3, micro_edges=20))] == [
+        3,
+        2,
+        3,
+        1,
+    ]
     with pytest.raises(PlanError, match="micro_nodes"):
-        Batch(torch.zeros(4)).pieces(Plan(micro_nodes=2))
+        Batch(torch.zeros(4)).micro_batches(Plan(micro_nodes=2))
 
 
 def setting(name, value):

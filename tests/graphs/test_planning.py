@@ -9,11 +9,11 @@ from tests.graphs.toys import Network, graphs, plain, task_of
 from tests.planner.hungry import CPU, room_for
 from tests.support import fit
 from truefit import BudgetError, Plan, find_plan
-from truefit.core.batch import Batch
-from truefit.engine.demand import Demand
-from truefit.engine.engine import Engine
-from truefit.engine.forecast import Forecast
+from truefit.batches.batch import Batch
+from truefit.engine.runner import Runner
 from truefit.memory.ledger import Ledger
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.forecast import Forecast
 
 UNEQUAL = [(3 + number % 5, 4 + number % 7) for number in range(20)] + [(60, 30), (8, 200), (40, 90)]
 
@@ -39,8 +39,8 @@ def by_padded_pairs(_, nodes, batch):
 @pytest.mark.parametrize("use", [by_nodes, by_edges, by_padded_pairs])
 def test_a_few_graphs_foretell_the_peak_of_a_batch(use):
     task, batch = task_of(Network(use=use)), Batch(Joined.from_data_list(graphs(UNEQUAL)))
-    engine, demand = Engine(task, Plan(), CPU), Demand(batch)
-    foretold = Forecast(engine, 10**11).trace(demand, Plan(), batch.rows).peak()
+    engine, batch_shape = Runner(task, Plan(), CPU), BatchShape(batch)
+    foretold = Forecast(engine, 10**11).trace(batch_shape, Plan(), batch.rows).peak()
     with (ledger := Ledger()).following(task.model, task.model.parameters()):
         engine.rehearse(batch)
     assert foretold == pytest.approx(ledger.trace().peak(), rel=0.05)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from truefit.memory import gauge, heap, sampling
+from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.optimizer import optimizer_memory
-from truefit.memory.shelf import Shelf
 from truefit.memory.trace import extend
 
 CPU = torch.device("cpu")
@@ -100,4 +100,4 @@ def test_resident_memory_is_read_anew_each_time(status, monkeypatch):
 
 def test_a_shelf_gives_back_values_and_layout():
     tensors = {"large": torch.randn(30, 40, 30, 40).to(memory_format=torch.channels_last), "small": torch.arange(3)}
-    torch.testing.assert_close(dict(Shelf(tensors)), tensors, rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(dict(DiskCopy(tensors)), tensors, rtol=0, atol=0, check_stride=True)

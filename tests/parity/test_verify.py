@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import StepLR
 from tests.support import make_task, mlp, points, sequences, tagger, token_loss, traces_of
 from truefit import Plan, TruefitWarning, verify
 from truefit.core.state import Buffers
-from truefit.engine.engine import Engine
 from truefit.engine.gradients import Gradients
+from truefit.engine.runner import Runner
 from truefit.memory import gauge
 
 
@@ -83,10 +83,10 @@ def after(monkeypatch, owner, name, fault):
 
 
 FAULTS = {
-    "a gradient off by 0.1%": (Engine, "compute", lambda e: e.task.model[3].weight.grad.mul_(1.001), "of '3.weight'"),
-    "a lost gradient": (Engine, "compute", lambda e: setattr(e.task.model[0].bias, "grad", None), "of '0.bias'"),
-    "a buffer updated twice": (Engine, "compute", lambda e: e.task.model[1][1].num_batches_tracked.add_(1), "buffer"),
-    "a second scheduler step": (Engine, "apply", lambda e: e.scheduler.step(), "weight '0.weight' at step 2"),
+    "a gradient off by 0.1%": (Runner, "compute", lambda e: e.task.model[3].weight.grad.mul_(1.001), "of '3.weight'"),
+    "a lost gradient": (Runner, "compute", lambda e: setattr(e.task.model[0].bias, "grad", None), "of '0.bias'"),
+    "a buffer updated twice": (Runner, "compute", lambda e: e.task.model[1][1].num_batches_tracked.add_(1), "buffer"),
+    "a second scheduler step": (Runner, "apply", lambda e: e.scheduler.step(), "weight '0.weight' at step 2"),
     "a second clipping": (Gradients, "clip", lambda g: g.multiply(0.5), "weight '0.weight' at step 1"),
 }
 

@@ -15,8 +15,8 @@ from tests.support import assert_same_state, fit, make_task, plain_loop, points,
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
 from truefit.core import torch_private
 from truefit.engine import products
-from truefit.engine.forecast import Forecast
 from truefit.planner import speed
+from truefit.planner.forecast import Forecast
 from truefit.planner.levers import compiling
 
 LONG = 10_000  # updates, which are still too few to compile for

@@ -58,7 +58,9 @@ def test_it_shows_the_whole_run(opened, resumed, width):
         titles = ["Loss", "Validation accuracy", "Memory", "Learning rate", "Speed: time for an update"]
         assert page.locator("figure h2").all_inner_texts() == titles
         assert all(part in page.inner_text("header") for part in ("Finished", "211 parameters", "1 restart"))
-        assert all(part in page.inner_text("#plan") for part in ("Pieces of 3 rows", "activations and temporaries"))
+        assert all(
+            part in page.inner_text("#plan") for part in ("Micro-batches of 3 rows", "activations and temporaries")
+        )
         assert "1, 2, 4, 6, 8" in page.inner_text("#checks")
         assert page.locator("#starts td:nth-child(2)").all_inner_texts() == ["1–5", "6–12"]
         assert "of 100.00 GB" in page.inner_text("#summary")

@@ -99,7 +99,7 @@ def test_a_change_of_plan_has_its_step_and_cause(tmp_path):
         fit(make_task(data=points(28)), run_dir=tmp_path, callbacks=[Shrink()])
     assert [(plan["step"], plan["plan"]["micro_batch"]) for plan in events_in(tmp_path, "plan")] == [(0, None), (2, 4)]
     assert checks(tmp_path, "split") == [(3, True), (4, True)]
-    assert "From update 3: pieces of 4 rows. Out of memory." in page_of(tmp_path)
+    assert "From update 3: micro-batches of 4 rows. Out of memory." in page_of(tmp_path)
 
 
 def test_a_journal_that_cannot_be_written_costs_one_warning(tmp_path):
@@ -120,4 +120,6 @@ def test_a_journal_of_format_1_is_read(tmp_path):
     """The sample is never regenerated."""
     run_dir = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
     assert (courses(run_dir), read_history(run_dir).notes) == ([(0, 29, "killed"), (27, 66, "finished")], [])
-    assert all(part in page_of(run_dir) for part in ("Pieces of 80 rows", "1, 2, 4, 8, 16, 28, 32, 64", "349 MB"))
+    assert all(
+        part in page_of(run_dir) for part in ("Micro-batches of 80 rows", "1, 2, 4, 8, 16, 28, 32, 64", "349 MB")
+    )

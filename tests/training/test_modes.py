@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
-from tests.parallel.layouts import SHARDS
+from tests.distributed.layouts import SHARDS
 from tests.support import assert_same_state, fit, make_task, points, sgd, traces_of
 from truefit import Callback, Plan, PlanError, Trainer, find_plan, verify
 

@@ -82,7 +82,7 @@ JOBS = {
     "stateful stream of full batches": (lambda: noisy_task(Stateful(12)), None),
     "by epochs": (lambda: noisy_task(scheduler=lambda o: StepLR(o, 1), scheduler_interval="epoch"), Plan(recompute=1)),
     "plateau": (lambda: noisy_task(scheduler=lambda o: ReduceLROnPlateau(o, patience=1, threshold=0.9)), None),
-    "pieces": (lambda: noisy_task(norm=False, loss=two_denominators), Plan(micro_batch=1)),
+    "micro-batches": (lambda: noisy_task(norm=False, loss=two_denominators), Plan(micro_batch=1)),
 }
 
 
@@ -139,7 +139,7 @@ def test_another_plan_and_budget_go_on_from_the_same_place(tmp_path):
 def test_a_resumed_run_does_not_plan_again(tmp_path, monkeypatch):
     fit(make_task(), memory="100GB", max_steps=1, run_dir=tmp_path)
     monkeypatch.delattr(Planner, "choose")
-    monkeypatch.delattr("truefit.engine.probes.Prober.trace")
+    monkeypatch.delattr("truefit.planner.probes.Prober.trace")
     assert fit(make_task(), memory="100GB", max_steps=4, run_dir=tmp_path).steps == 4
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.parallel.layouts import REPLICAS, STAGES
+from tests.distributed.layouts import REPLICAS, STAGES
 from tests.support import fit
 from tests.zoo.case import without_dropout
 from tests.zoo.comparison import PlainLoop

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from truefit.checkpoint.files import Damaged
 
-_PIECE_SIZE = 4 * 1024 * 1024
+_CHUNK_SIZE = 4 * 1024 * 1024
 # Those that every supported release of safetensors reads. Any other dtype is stored as bytes.
 _DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -49,8 +49,8 @@ def serialize(
     yield len(text).to_bytes(8, "little") + text
     staging = _Staging()
     for name in names:
-        for piece in _pieces(read(tensors[name]).detach()):
-            yield _memory(piece if _is_plain(piece) else staging.like(piece).copy_(piece))
+        for chunk in _chunks(read(tensors[name]).detach()):
+            yield _memory(chunk if _is_plain(chunk) else staging.like(chunk).copy_(chunk))
 
 
 class TensorReader:
@@ -72,42 +72,42 @@ class TensorReader:
         if self.size(name) != target.nbytes:
             raise Damaged(f"{name} is stored with {self.size(name):,} bytes instead of {target.nbytes:,}")
         self._file.seek(self._start + self._header[name]["data_offsets"][0])
-        for piece in _pieces(target.data):
-            landing = piece if _is_plain(piece) else self._staging.like(piece)
-            if self._file.readinto(_memory(landing)) != piece.nbytes:
+        for chunk in _chunks(target.data):
+            landing = chunk if _is_plain(chunk) else self._staging.like(chunk)
+            if self._file.readinto(_memory(landing)) != chunk.nbytes:
                 raise Damaged(f"the file that holds {name} was cut while it was read")
-            if landing is not piece:
-                piece.copy_(landing)
+            if landing is not chunk:
+                chunk.copy_(landing)
         # Writing to the memory goes unseen by autograd, and by caches that watch the tensor's version.
         torch.autograd.graph.increment_version(target)
 
 
 class _Staging:
-    """One buffer for all the pieces that cannot be read or written where they are."""
+    """One buffer for all the chunks that cannot be read or written where they are."""
 
     def __init__(self) -> None:
-        self._bytes = torch.empty(_PIECE_SIZE, dtype=torch.uint8, device="cpu")
+        self._bytes = torch.empty(_CHUNK_SIZE, dtype=torch.uint8, device="cpu")
 
-    def like(self, piece: Tensor) -> Tensor:
-        return self._bytes[: piece.nbytes].view(piece.dtype).view(piece.shape)
+    def like(self, chunk: Tensor) -> Tensor:
+        return self._bytes[: chunk.nbytes].view(chunk.dtype).view(chunk.shape)
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor in row-major order."""
-    if tensor.nbytes <= _PIECE_SIZE:
+    if tensor.nbytes <= _CHUNK_SIZE:
         if tensor.numel():
             yield tensor
-    elif rows := _PIECE_SIZE // (math.prod(tensor.shape[1:]) * tensor.itemsize):
+    elif rows := _CHUNK_SIZE // (math.prod(tensor.shape[1:]) * tensor.itemsize):
         yield from tensor.split(rows)
     else:
         for row in tensor:
-            yield from _pieces(row)
+            yield from _chunks(row)
 
 
-def _is_plain(piece: Tensor) -> bool:
-    return piece.device.type == "cpu" and piece.is_contiguous() and not piece.is_conj() and not piece.is_neg()
+def _is_plain(chunk: Tensor) -> bool:
+    return chunk.device.type == "cpu" and chunk.is_contiguous() and not chunk.is_conj() and not chunk.is_neg()
 
 
-def _memory(piece: Tensor) -> memoryview:
-    """The piece's own memory, which it must outlive. `numpy()` would forbid for good that its storage be resized."""
-    return memoryview((ctypes.c_ubyte * piece.nbytes).from_address(piece.data_ptr())).cast("B")
+def _memory(chunk: Tensor) -> memoryview:
+    """The chunk's own memory, which it must outlive. `numpy()` would forbid for good that its storage be resized."""
+    return memoryview((ctypes.c_ubyte * chunk.nbytes).from_address(chunk.data_ptr())).cast("B")

@@ -13,7 +13,7 @@ from truefit.core.errors import ConfigError
 from truefit.core.plan import Plan
 
 if TYPE_CHECKING:
-    from truefit.core.task import Task
+    from truefit.task import Task
 
 
 def load_task(target: str) -> "Task":
@@ -24,7 +24,7 @@ def load_task(target: str) -> "Task":
     if not Path(file).is_file():
         raise ConfigError(f"There is no file {file}.")
     module = _run(Path(file))
-    from truefit.core.task import Task, as_task
+    from truefit.task import Task, as_task
 
     if not hasattr(module, name):
         offered = [

@@ -20,7 +20,7 @@ class PlanError(TruefitError):
 
 
 class Unsplittable(PlanError):
-    """A batch cannot be run in pieces exactly. `row` is where the piece that showed it starts, if one did."""
+    """A batch cannot be split exactly. `row` is where the micro-batch that showed it starts, if one did."""
 
     row: int | None = None
 

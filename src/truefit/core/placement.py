@@ -11,14 +11,14 @@ from truefit.core import tree
 from truefit.core.arguments import format_bytes
 from truefit.core.errors import BudgetError, ConfigError
 from truefit.core.failures import is_out_of_memory
-from truefit.core.task import Task, roots_of
+from truefit.core.protocols import TaskLike, roots_of
 from truefit.core.weight_files import locate, map_in
 
 Follow = Callable[[Optimizer], Optimizer]
 
 
 @contextmanager
-def placed(task: Task, device: torch.device) -> Iterator[Follow]:
+def placed(task: TaskLike, device: torch.device) -> Iterator[Follow]:
     """Inside, the model and the loss are on the device; afterwards they are back where they came from.
 
     It yields a function that makes an optimizer go with them: its state, and the parameters that it alone holds.

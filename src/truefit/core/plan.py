@@ -29,21 +29,21 @@ class Plan:
 
     Attributes:
         micro_batch: the most rows that go through the model at once. It need not divide the batch.
-        micro_nodes: the most nodes in a piece of a batch of graphs. A graph with more is a piece by itself.
+        micro_nodes: the most nodes in a micro-batch of a batch of graphs. A graph with more is a micro-batch by itself.
         micro_edges: the same for edges.
-        recompute: True to recompute every repeated block in the backward pass, or how many, from the first.
+        recompute: activation checkpointing. True for every repeated block, or how many, from the first.
         layers_per_stage: blocks on each pipeline stage.
         replicas: processes that share the rows of a batch.
         shard: whether replicas share out weights and optimizer state too.
         precision: "bf16" or "fp16" for mixed precision; None computes in the model's own dtype.
-        compile: whether whole training batches run through `torch.compile`. Pieces and validation run eagerly.
+        compile: whether whole training batches run through `torch.compile`. Micro-batches and validation run eagerly.
         exact: False splits a model that mixes rows anyway, with a warning.
         heap: on a CPU, "pooled" keeps freed memory for reuse, which is fastest, and "lean" hands it straight back,
             which has the lowest peak. None leaves the allocator as it is.
         heap_limit: on a CPU, the resident bytes near which freed memory is handed back to the system.
         check_rows: the most rows that the Engine's check of a split may run at once. By default it takes 3 to 5.
             With 1 the split is unchecked, which is warned about.
-        trim: whether pieces take rows of like length, without their padding. Short rows then come more at once.
+        trim: whether micro-batches take rows of like length, without their padding. Short rows then come more at once.
         channels_last: whether 2-D convolutions, and what follows them, work with the channels last in memory.
         fused: whether torch's SGD, Adam or AdamW steps in one kernel.
         im2col: on a CPU, whether convolutions run as plain matrix products, which is faster for very small ones.
@@ -95,7 +95,7 @@ class Plan:
         for name in ("shard", "exact", *_SWITCHES):
             flag(name, getattr(self, name))
         if self.trim and self.micro_batch is None:
-            raise ConfigError("trim=True needs micro_batch, which says how large a piece may be.")
+            raise ConfigError("trim=True needs micro_batch, which says how large a micro-batch may be.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -157,13 +157,16 @@ def describe(plan: Plan) -> str:
         parts.append(f"stages of {' + '.join(map(str, plan.layers_per_stage or ()))} blocks")
     if plan.replicas > 1:
         parts.append(f"{plan.replicas} {'sharded ' * plan.shard}replicas")
-    whole = "whole batches" if plan.replicas == 1 else "one piece on each"
-    parts.append(whole if plan.micro_batch is None else f"pieces of {counted(plan.micro_batch, 'row')}")
+    whole = "whole batches" if plan.replicas == 1 else "one micro-batch on each"
+    parts.append(whole if plan.micro_batch is None else f"micro-batches of {counted(plan.micro_batch, 'row')}")
     if plan.limits_graphs:
         limits = {"graph": plan.micro_batch, "node": plan.micro_nodes, "edge": plan.micro_edges}
-        parts[-1] = "pieces of at most " + " or ".join(counted(most, noun) for noun, most in limits.items() if most)
+        parts[-1] = "micro-batches of at most " + " or ".join(
+            counted(most, noun) for noun, most in limits.items() if most
+        )
     if plan.recompute:
-        parts.append(f"{'every block' if plan.recompute is True else counted(plan.recompute, 'block')} recomputed")
+        blocks = "every block" if plan.recompute is True else counted(plan.recompute, "block")
+        parts.append(f"activation checkpointing of {blocks}")
     if plan.precision:
         parts.append(plan.precision)
     parts += [words for name, words in _SWITCHES.items() if getattr(plan, name)]

@@ -17,7 +17,7 @@ from truefit.core.modes import modes_tried, set_modes
 from truefit.core.outside import Outside, acts
 from truefit.core.placement import Follow, placed
 from truefit.core.places import binding
-from truefit.core.task import Task, roots_of
+from truefit.core.protocols import TaskLike, roots_of
 from truefit.core.torch_private import (
     MODULE_INTERNALS,
     PURE_VIEWS,
@@ -177,7 +177,7 @@ class Snapshot:
         ]
 
     @classmethod
-    def of(cls, task: Task, device: torch.device, *, logs: bool = True) -> Self:
+    def of(cls, task: TaskLike, device: torch.device, *, logs: bool = True) -> Self:
         """All that the Task's code can be seen to change. A log of the model's own goes on showing every pass."""
         modules = modules_of(task)
         return cls(modules, device, attributes=True, weights=True, outside=outside_of(task, modules), logs=int(logs))
@@ -205,7 +205,7 @@ class Snapshot:
         self.random.restore()
 
 
-def outside_of(task: Task, modules: list[nn.Module], *, thorough: bool = True) -> tuple[Outside, Outside]:
+def outside_of(task: TaskLike, modules: list[nn.Module], *, thorough: bool = True) -> tuple[Outside, Outside]:
     """What the step or the loss reaches beside the modules, and what the modules' own code does."""
     by_step = Outside([("step", task.step), ("loss", task.loss)], modules, thorough=thorough)
     return by_step, reached_by(modules, thorough=thorough)
@@ -229,7 +229,7 @@ def reached_by(
     )
 
 
-def modules_of(task: Task) -> list[nn.Module]:
+def modules_of(task: TaskLike) -> list[nn.Module]:
     """The model's modules, and the loss's if it is one."""
     return [module for root in roots_of(task).values() for module in root.modules()]
 
@@ -273,7 +273,7 @@ def gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def untouched(task: Task, device: torch.device) -> Iterator[Follow]:
+def untouched(task: TaskLike, device: torch.device) -> Iterator[Follow]:
     """A rehearsal: inside, the model is ready to train as `fit` would make it, and afterwards no trace is left.
 
     Weights are not copied. Whoever runs the model inside does so under `weights_guarded`, or copies them.

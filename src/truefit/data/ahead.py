@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.errors import warn
 from truefit.data.digests import same_data
 from truefit.data.fingerprint import Fingerprint

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from truefit.core import pyg, tree
+from truefit.core import tree
 from truefit.core.state import identical
+from truefit.integrations.pyg import structure as pyg
 
 FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, re.Pattern, torch.dtype)
 

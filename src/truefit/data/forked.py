@@ -23,9 +23,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
+from truefit.batches.uploads import pinned
 from truefit.core.errors import TruefitWarning
-from truefit.core.uploads import pinned
 from truefit.data.digests import is_dense, same_data
 from truefit.data.fingerprint import Fingerprint
 from truefit.data.reading import Job, Reader

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from truefit.core import pyg, tree
+from truefit.core import tree
 from truefit.core.errors import warn
+from truefit.integrations.pyg import structure as pyg
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 from xxhash import xxh3_64_hexdigest
 
-from truefit.core import pyg, tree
+from truefit.core import tree
 from truefit.core.randomness import aside
 from truefit.core.reach import as_it_is
 from truefit.data.digests import digest, is_dense
 from truefit.data.reading import draws_nothing
 from truefit.data.source import Source
 from truefit.data.streams import values_near
+from truefit.integrations.pyg import structure as pyg
 
 Mark = str | list[float]  # a hash, or a projection and a norm
 Marks = dict[str, dict[str, Mark]]  # by sample, then by field

@@ -28,7 +28,7 @@ def unmixed() -> Iterator[None]:
 
 
 class MixedLabels(NamedTuple):
-    """Each field has one value for each row, so that a piece cut from the batch is complete."""
+    """Each field has one value for each row, so that a micro-batch cut from the batch is complete."""
 
     labels: Tensor
     partners: Tensor

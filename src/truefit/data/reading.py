@@ -10,11 +10,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
+from truefit.batches.share import Share
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
-from truefit.core.share import Share
 from truefit.data.fingerprint import Fingerprint, fingerprint_of
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed

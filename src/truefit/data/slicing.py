@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 
 Indices = Sequence[Any] | Tensor
 

@@ -19,15 +19,15 @@ from torch.utils.data import (
     default_collate,
 )
 
-from truefit.core import pyg, tree
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
+from truefit.batches.share import portion
+from truefit.batches.uploads import pinned
+from truefit.core import tree
 from truefit.core.errors import ConfigError, DataError, warn
 from truefit.core.plan import Plan
+from truefit.core.protocols import is_map_style
 from truefit.core.randomness import aside, derive_seed
-from truefit.core.share import portion
 from truefit.core.state import identical
-from truefit.core.task import Task, is_map_style
-from truefit.core.uploads import pinned
 from truefit.data import graph_data, samplers
 from truefit.data.ahead import LoadingAhead
 from truefit.data.forked import can_fork
@@ -35,6 +35,8 @@ from truefit.data.pages import copied_bytes
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 from truefit.data.slicing import Slicer
 from truefit.data.streams import Opener, Stream
+from truefit.integrations.pyg import structure as pyg
+from truefit.task import Task
 
 _DEFAULT_BATCH_SIZE = 32
 _MOST_TIMINGS = 16

@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader
 
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import CONTAINERS, as_it_is, reachable
-from truefit.core.task import Task
 from truefit.data.digests import same_data
 from truefit.data.fingerprint import fingerprint_of
 from truefit.data.libraries import is_library_class
 from truefit.data.tape import END, Tape
+from truefit.task import Task
 
 Opener = Callable[[], Iterator[Any]]
 

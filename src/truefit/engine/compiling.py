@@ -13,7 +13,7 @@ from truefit.core import torch_private
 from truefit.core.errors import LeverFailed, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import callable_parts, find_blocks, forward_replaced
-from truefit.core.task import Task
+from truefit.task import Task
 
 # By default the compiler draws from a generator of its own, which would give other dropout masks than a plain loop.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}

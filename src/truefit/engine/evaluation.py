@@ -7,32 +7,33 @@ from typing import Any
 
 import torch
 
+from truefit.batches.batch import Batch
 from truefit.core import randomness
-from truefit.core.batch import Batch, Unsplittable
+from truefit.core.errors import Unsplittable
 from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of
-from truefit.core.task import Task
+from truefit.distributed.mesh import Mesh, Retry
 from truefit.engine.kernels import Kernels
 from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics
+from truefit.engine.microbatch.accumulate import Accumulation
+from truefit.engine.microbatch.method import Observer
+from truefit.engine.microbatch.splitter import Splitter
+from truefit.engine.microbatch.study import Room
 from truefit.engine.objective import Objective, Outcome
-from truefit.engine.split.formula import Formula, Growth, Tally, has_no_target
-from truefit.engine.split.method import Observer
-from truefit.engine.split.splitter import Splitter
-from truefit.engine.split.study import Room
-from truefit.engine.split.terms import ByTerms
-from truefit.parallel.crew import Again, Crew
+from truefit.engine.tracing.formula import Formula, Growth, Tally, has_no_target
+from truefit.task import Task
 
 
 class Evaluator:
-    def __init__(self, task: Task, plan: Plan, device: torch.device, crew: Crew, kernels: Kernels, room: Room) -> None:
-        self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), crew=crew)
+    def __init__(self, task: Task, plan: Plan, device: torch.device, mesh: Mesh, kernels: Kernels, room: Room) -> None:
+        self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), mesh=mesh)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
         self._plan, self._kernels = plan, kernels
         self.splitter = Splitter(self._objective, plan, room)
-        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, crew)
+        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, mesh)
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         """Leaves the modes and the model's generators as they were. `batches` is called anew if the method changes."""
@@ -51,33 +52,33 @@ class Evaluator:
                         return self._logged.run(batches)
                     for number, batch in enumerate(batches()):
                         with self._kernels.for_validation():  # not while a batch is fetched, which may plan anew
-                            self._add(batch if number else self._objective.crew.whole(batch, compare=True), totals)
+                            self._add(batch if number else self._objective.mesh.whole(batch, compare=True), totals)
                     with self._kernels.for_validation():
                         return totals.results()
                 except Exception as error:
-                    if not totals.splitting and not isinstance(error, Again):
+                    if not totals.splitting and not isinstance(error, Retry):
                         raise
                     self.splitter.recover(error)
 
     def _add(self, batch: Batch, totals: "_Totals") -> None:
-        def whole(piece: Batch) -> tuple[Any, Formula, float | None]:
-            outcome, formula = self._whole.watch(piece, tolerant=True)
+        def whole(micro_batch: Batch) -> tuple[Any, Formula, float | None]:
+            outcome, formula = self._whole.watch(micro_batch, tolerant=True)
             loss = outcome.loss().item()
             return totals.read(outcome), formula, None if not math.isfinite(loss) and has_no_target(formula) else loss
 
-        crew = self._objective.crew
+        mesh = self._objective.mesh
         totals.splitting = True
         if self.splitter.calls is not None:
             with self.splitter.splitting_calls(batch.rows, self._plan.micro_batch or batch.rows):
                 reading, formula, loss = whole(batch)
             totals.add(reading, formula)
-        elif len(pieces := crew.deal(batch, self._plan)) == 1:
+        elif len(micro_batches := mesh.split(batch, self._plan)) == 1:
             totals.splitting = False
-            reading, formula, loss = crew.run(pieces[0], whole)
+            reading, formula, loss = mesh.run(micro_batches[0], whole)
             totals.add(reading, formula)
         else:
-            self.splitter.check_if_due(batch, pieces, None)
-            loss = self.splitter.method.forward(batch, pieces, totals)
+            self.splitter.check_if_due(batch, micro_batches, None)
+            loss = self.splitter.method.forward(batch, micro_batches, totals)
         totals.splitting = False
         totals.end_batch(batch, loss)
 
@@ -112,7 +113,7 @@ class _Totals(Observer):
         self._batches += 1
         if self._sample is None and batch.rows > 1 and self._formula is not None and self._formula.givens():
             try:
-                self._sample = self._objective.crew.whole(batch).take(range(min(batch.rows, 3)))
+                self._sample = self._objective.mesh.whole(batch).take(range(min(batch.rows, 3)))
             except Unsplittable:
                 self._sample = None
         if loss is not None:
@@ -131,7 +132,7 @@ class _Totals(Observer):
         return {"loss": math.nan if loss is None else loss, **self._metrics.results()}
 
     def _growth(self, formula: Formula) -> dict[int, set[Growth]]:
-        method = ByTerms(self._objective, tolerant=True)
+        method = Accumulation(self._objective, tolerant=True)
         try:
             method.study(self._sample)
         except Exception as error:

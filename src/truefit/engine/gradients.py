@@ -1,4 +1,4 @@
-"""The gradients of one update, as they add up over pieces."""
+"""The gradients of one update, as they add up over micro-batches."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from truefit.core.errors import ConfigError
 from truefit.core.torch_private import all_finite, multiply_all
-from truefit.parallel.crew import ALONE, Crew
+from truefit.distributed.mesh import ONE_PROCESS, Mesh
 
 _NARROW = (torch.float16, torch.bfloat16)
 _FEW_ELEMENTS = 20_000  # in a tensor, on average
@@ -26,8 +26,8 @@ def no_gradient_error() -> ConfigError:
 class Gradients:
     """The model's parameters, and any others that the optimizer trains, such as a loss's temperature."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None, crew: Crew = ALONE) -> None:
-        self._crew = crew
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, mesh: Mesh = ONE_PROCESS) -> None:
+        self._mesh = mesh
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._wide: dict[Tensor, Tensor] = {}
         known = set(self.parameters.values())
@@ -39,7 +39,7 @@ class Gradients:
 
     def named(self, *, once: bool = False) -> dict[str, Tensor]:
         """With `once`, a gradient that several ranks have is given by one of them."""
-        own = {name: p for name, p in self.parameters.items() if not once or self._crew.counts(p)}
+        own = {name: p for name, p in self.parameters.items() if not once or self._mesh.counts(p)}
         return {name: p.grad for name, p in own.items() if p.grad is not None}
 
     def clear(self) -> None:
@@ -48,7 +48,7 @@ class Gradients:
             parameter.grad = None
 
     def add(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
-        """One piece's backward pass. 16-bit gradients add up in float32, or late pieces would be rounded away."""
+        """One micro-batch's backward pass. 16-bit gradients add up in float32, or late ones would be rounded away."""
         if outputs:
             torch.autograd.backward(outputs, seeds)
         for parameter in self.parameters.values():
@@ -67,7 +67,7 @@ class Gradients:
         for parameter in idle:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        self._crew.combine(self.parameters.values())
+        self._mesh.combine(self.parameters.values())
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
@@ -77,13 +77,13 @@ class Gradients:
         found = None
         if not self._surely_finite([g for p in self.parameters.values() if (g := p.grad) is not None]):
             found = next((name for name, g in self.named().items() if not _values(g).isfinite().all()), None)
-        return found if self._crew.size == 1 else next(filter(None, self._crew.gather(found)), None)
+        return found if self._mesh.size == 1 else next(filter(None, self._mesh.gather(found)), None)
 
     def clip(self, limit: float) -> None:
         trained = [p for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm([_values(gradient) for gradient in self.named(once=True).values()])
-        if self._crew.size > 1:
-            norm = torch.tensor(math.hypot(*self._crew.gather(norm.item())), dtype=torch.float64)
+        if self._mesh.size > 1:
+            norm = torch.tensor(math.hypot(*self._mesh.gather(norm.item())), dtype=torch.float64)
         nn.utils.clip_grads_with_norm_(trained, limit, norm)
 
     def _surely_finite(self, gradients: list[Tensor]) -> bool:

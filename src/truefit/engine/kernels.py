@@ -11,10 +11,10 @@ from torch import Tensor, nn, optim
 from truefit.core.errors import LeverFailed, PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks, forward_replaced
-from truefit.core.task import Task
 from truefit.core.torch_private import PlainCpuKernels, modes_off
 from truefit.engine.head.layer import find_head, put_off
 from truefit.engine.products import Products
+from truefit.task import Task
 
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truefit.batches.batch import Batch
 from truefit.core import randomness, rounding
-from truefit.core.batch import Batch, Unsplittable
 from truefit.core.devices import autocast
-from truefit.core.errors import warn
+from truefit.core.errors import Unsplittable, warn
 from truefit.core.plan import Plan
-from truefit.core.recipe.hooks import defines
-from truefit.core.recipe.logbook import Entry, Logbook
-from truefit.core.recipe.steps import Recipe
 from truefit.core.state import Buffers, weights_guarded
+from truefit.distributed.mesh import Mesh
 from truefit.engine.metrics import computed
+from truefit.engine.microbatch.splitter import rows_to_check
 from truefit.engine.quiet import Quiet
-from truefit.engine.split.formula import Formula, Growth, Tally
-from truefit.engine.split.splitter import rows_to_check
-from truefit.engine.split.watch import Watch
-from truefit.parallel.crew import Crew
+from truefit.engine.tracing.formula import Formula, Growth, Tally
+from truefit.engine.tracing.watch import Watch
+from truefit.integrations.lightning.hooks import defines
+from truefit.integrations.lightning.logbook import Entry, Logbook
+from truefit.integrations.lightning.steps import Recipe
 
 
 class _Value(NamedTuple):
@@ -42,17 +42,17 @@ class _Habit(NamedTuple):
 class LoggedValidation:
     """Batches are combined as Lightning does it: a mean by their rows, unless `reduce_fx` or `batch_size` is given.
 
-    A split batch first has its own value put together from its pieces, by the formula that a split loss would use.
+    A split batch first has its value put together from its micro-batches, by the formula that its loss would use.
     The first replica validates every row, since the module may collect them in its own attributes.
     """
 
-    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device, crew: Crew) -> None:
-        self._recipe, self._plan, self._device, self._crew = recipe, plan, device, crew
+    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device, mesh: Mesh) -> None:
+        self._recipe, self._plan, self._device, self._mesh = recipe, plan, device, mesh
         self._habits: dict[str, _Habit] | None = None
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
         """Call it with the model in eval mode, and with no gradients."""
-        recipe, crew, objects = self._recipe, self._crew, Logbook()
+        recipe, mesh, objects = self._recipe, self._mesh, Logbook()
         series: dict[str, list[_Value]] = {}
 
         def hook(name: str) -> dict[str, float]:
@@ -60,45 +60,47 @@ class LoggedValidation:
             return {name: float(entry.value) for name, entry in book.entries.items()}
 
         def on_lead(name: str) -> dict[str, float]:
-            return crew.lead(lambda: hook(name), changing=name) if defines(recipe.module, name) else {}
+            return mesh.lead(lambda: hook(name), changing=name) if defines(recipe.module, name) else {}
 
         with recipe.undone_on_failure():
             opening = on_lead("on_validation_epoch_start")
             for index, batch in enumerate(batches()):
-                for name, value in self._of_batch(crew.whole(batch, compare=index == 0), index, objects).items():
+                for name, value in self._of_batch(mesh.whole(batch, compare=index == 0), index, objects).items():
                     series.setdefault(name, []).append(value)
             closing = on_lead("on_validation_epoch_end")
         results: dict[str, Any] = {"loss": math.nan} | {name: _reduced(values) for name, values in series.items()}
-        results |= opening | closing | crew.lead(lambda: _computed(objects))
+        results |= opening | closing | mesh.lead(lambda: _computed(objects))
         return results if "loss" in series else results | {"loss": results.get("val_loss", results["loss"])}
 
     def _of_batch(self, batch: Batch, index: int, objects: Logbook) -> dict[str, _Value]:
-        pieces = batch.pieces(self._plan)
-        if len(pieces) == 1:
+        micro_batches = batch.micro_batches(self._plan)
+        if len(micro_batches) == 1:
             return self._pass(batch, index, objects, watched=False)
         if self._habits is None:
             self._habits = self._study(batch, index)
-        return _joined([self._pass(piece, index, objects) for piece in pieces], self._habits)
+        return _joined([self._pass(micro_batch, index, objects) for micro_batch in micro_batches], self._habits)
 
-    def _pass(self, piece: Batch, index: int, objects: Logbook | None, *, watched: bool = True) -> dict[str, _Value]:
+    def _pass(
+        self, micro_batch: Batch, index: int, objects: Logbook | None, *, watched: bool = True
+    ) -> dict[str, _Value]:
         """With no `objects` to note the logged ones in, the pass does not count, and leaves no trace."""
-        return self._crew.run(piece, lambda own: self._visit(own, index, objects, watched))
+        return self._mesh.run(micro_batch, lambda own: self._visit(own, index, objects, watched))
 
-    def _visit(self, piece: Batch, index: int, objects: Logbook | None, watched: bool) -> dict[str, _Value]:
-        data = piece.on(self._device)
-        watch = Watch(data, piece.rows, self._recipe.module, tolerant=True) if watched else None
+    def _visit(self, micro_batch: Batch, index: int, objects: Logbook | None, watched: bool) -> dict[str, _Value]:
+        data = micro_batch.on(self._device)
+        watch = Watch(data, micro_batch.rows, self._recipe.module, tolerant=True) if watched else None
         with autocast(self._device, self._plan.precision), ExitStack() as stack:
             if watch is not None:
-                stack.enter_context(self._crew.watched_by(watch))
+                stack.enter_context(self._mesh.watched_by(watch))
                 stack.enter_context(watch.active())
             book, keep = self._recipe.validate(data, index)
         if objects is not None:
             keep()
             _note_objects(book, objects)
-        return {name: _value(entry, piece, watch) for name, entry in book.entries.items()}
+        return {name: _value(entry, micro_batch, watch) for name, entry in book.entries.items()}
 
     def _study(self, batch: Batch, index: int) -> dict[str, _Habit]:
-        """Runs a few rows whole and in unequal pieces, and warns of the values that the pieces do not give."""
+        """Runs a few rows whole and in unequal micro-batches, and warns of the values that those do not give."""
         rows = min(batch.rows, rows_to_check(self._plan.micro_batch or 1, self._plan.check_rows))
         if rows < 2:
             return {}
@@ -106,36 +108,39 @@ class LoggedValidation:
         module = self._recipe.module
         with randomness.aside(self._device), Buffers(module.modules()).lent(), weights_guarded(module), quiet:
             parts = (slice(rows), slice(cut), slice(cut, rows))
-            whole, *pieces = (self._pass(batch.take(part), index, None) for part in parts)
+            whole, *micro_batches = (self._pass(batch.take(part), index, None) for part in parts)
         habits = {}
         for name, value in whole.items():
-            values = [value, *(piece[name] for piece in pieces if name in piece)]
+            values = [value, *(micro_batch[name] for micro_batch in micro_batches if name in micro_batch)]
             tally = _tally(values)
             habits[name] = _Habit(tally.growth() if tally else None, all(v.weight == value.weight for v in values))
         allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes))
         differing = [
             repr(name)
-            for name, value in _joined(pieces, habits).items()
+            for name, value in _joined(micro_batches, habits).items()
             if name in whole and abs(value.number - whole[name].number) > allowed * (abs(value.number) + 1e-2)
         ]
         if differing:
             warn(
-                f"In validation, {', '.join(differing)} of a whole batch cannot be put together from its pieces, so it "
+                f"In validation, {', '.join(differing)} of a whole batch cannot be had from its micro-batches, so it "
                 "depends on micro_batch. Log a mean or sum over the rows as a tensor, or a torchmetrics object."
             )
         return habits
 
 
-def _value(entry: Entry, piece: Batch, watch: Watch | None) -> _Value:
+def _value(entry: Entry, micro_batch: Batch, watch: Watch | None) -> _Value:
     formula = watch.formula(entry.value) if watch and isinstance(entry.value, Tensor) else None
-    weight = (piece.samples or piece.rows) if entry.weight is None else entry.weight
+    weight = (micro_batch.samples or micro_batch.rows) if entry.weight is None else entry.weight
     return _Value(float(entry.value), float(weight), entry.reduction, formula)
 
 
-def _joined(pieces: list[dict[str, _Value]], habits: Mapping[str, _Habit]) -> dict[str, _Value]:
+def _joined(micro_batches: list[dict[str, _Value]], habits: Mapping[str, _Habit]) -> dict[str, _Value]:
     joined = {}
-    for name in dict.fromkeys(name for piece in pieces for name in piece):
-        values, habit = [piece[name] for piece in pieces if name in piece], habits.get(name, _Habit())
+    for name in dict.fromkeys(name for micro_batch in micro_batches for name in micro_batch):
+        values, habit = (
+            [micro_batch[name] for micro_batch in micro_batches if name in micro_batch],
+            habits.get(name, _Habit()),
+        )
         number = _reduced(values)
         tally = _tally(values)
         growth = habit.growth or {}

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefit.core import graph_targets, pyg, tree
+from truefit.core import tree
 from truefit.core.errors import ConfigError
+from truefit.core.protocols import is_metric_object
 from truefit.core.reach import reachable
-from truefit.core.task import Task, is_metric_object
 from truefit.engine.objective import Outcome
-from truefit.engine.split.formula import Reduction
-from truefit.engine.split.watch import Watch
+from truefit.engine.tracing.formula import Reduction
+from truefit.engine.tracing.watch import Watch
+from truefit.integrations.pyg import structure as pyg
+from truefit.integrations.pyg import targets as graph_targets
+from truefit.task import Task
 
 Reading = tuple[dict[str, tuple[float, float]], tuple[Any, Any] | None]
 

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefit.core import auxiliary, graph_targets, pyg
-from truefit.core.batch import Batch, Unsplittable
+from truefit.batches.batch import Batch
+from truefit.core import auxiliary
 from truefit.core.devices import autocast
-from truefit.core.errors import ConfigError, DataError
-from truefit.core.task import Task
-from truefit.engine.split.counts import Counts
-from truefit.engine.split.formula import Formula
-from truefit.engine.split.sites import Site
-from truefit.engine.split.watch import Watch
-from truefit.parallel.crew import ALONE, Crew
+from truefit.core.errors import ConfigError, DataError, Unsplittable
+from truefit.distributed.mesh import ONE_PROCESS, Mesh
+from truefit.engine.tracing.counts import Counts
+from truefit.engine.tracing.formula import Formula
+from truefit.engine.tracing.sites import Site
+from truefit.engine.tracing.watch import Watch
+from truefit.integrations.pyg import structure as pyg
+from truefit.integrations.pyg import targets as graph_targets
+from truefit.task import Task
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Objective:
     precision: str | None
     keep_output: bool = False
     strict: bool = True  # whether a `loss` is watched with nothing taken on trust
-    crew: Crew = ALONE
+    mesh: Mesh = ONE_PROCESS
     sites: set[Site] = field(default_factory=set)  # the torch calls that have been watched
 
     def computing(self) -> AbstractContextManager[Any]:
@@ -73,7 +75,7 @@ class Objective:
         """The same, and the formula of the loss. Unless `tolerant`, a model that is seen to mix rows is refused."""
         data = batch.on(self.device)
         watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
-        with self.computing(), self.crew.watched_by(watch), watch.active():
+        with self.computing(), self.mesh.watched_by(watch), watch.active():
             outcome = self._run(data, watch, tolerant)
         self.sites |= watch.sites
         return outcome, watch.formula(outcome.total, outcome.count, outcome.registered, trust_total=trust_total)
@@ -82,7 +84,7 @@ class Objective:
         """The model's output for a task with a `loss`, the Watch that saw it made, and any terms registered."""
         inputs = Batch(self.pair(batch.data)[0]).on(self.device)
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
-        with self.computing(), self.crew.watched_by(watch), watch.active():
+        with self.computing(), self.mesh.watched_by(watch), watch.active():
             with auxiliary.LossTerms(self.task.model) as terms:
                 output = self._output(inputs, watch, tolerant, batch.data)
             registered = auxiliary.added(terms)

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.checkpoint.encoding import can_encode
 from truefit.core.errors import ConfigError, warn
-from truefit.core.task import Task, build_scheduler
+from truefit.task import Task, build_scheduler
 
 
 class Schedule:

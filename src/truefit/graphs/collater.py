@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefit.core import pyg, tree
+from truefit.core import tree
 from truefit.core.arguments import flag
 from truefit.core.errors import ConfigError, DataError
 from truefit.graphs.options import FixedSizeOptions
 from truefit.graphs.sizes import Part, sizes_of
+from truefit.integrations.pyg import structure as pyg
 
 Sizes = dict[Part, int]
 

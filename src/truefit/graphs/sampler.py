@@ -7,7 +7,7 @@ from torch.utils.data import Sampler, SequentialSampler
 
 from truefit.core.arguments import flag, whole_number
 from truefit.core.errors import ConfigError, DataError
-from truefit.core.task import is_map_style
+from truefit.core.protocols import is_map_style
 from truefit.graphs.sizes import Limit, Part, checked_limit, limit_for, sizes_of
 
 

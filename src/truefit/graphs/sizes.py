@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from truefit.core import pyg
 from truefit.core.arguments import whole_number
 from truefit.core.errors import ConfigError, DataError
+from truefit.integrations.pyg import structure as pyg
 
 # One number for every type of node or edge, or a number for each.
 Limit = int | Mapping[Any, int]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from truefit.core.graph_sizes import EDGES, NODES, GraphSizes
+from truefit.integrations.pyg.sizes import EDGES, NODES, GraphSizes
 from truefit.memory.trace import GROWING, Amounts, Trace
 
 _EXACT, _ABOUT_AS_GOOD = 1e-9, 0.02
@@ -67,7 +67,7 @@ class GraphTraces:
     @cached_property
     def _fitted(self) -> tuple[Trace, dict[str, Amounts]]:
         largest = max((trace for _, trace in self.probes), key=Trace.peak)
-        alike = [(load, trace) for load, trace in self.probes if trace.same_course(largest)]
+        alike = [(load, trace) for load, trace in self.probes if trace.same_operators(largest)]
         counts = np.stack([load.counts() for load, _ in alike])
         return largest, {name: _rates(counts, np.stack([getattr(t, name) for _, t in alike])) for name in GROWING}
 

@@ -48,7 +48,7 @@ class Trace:
     def peak(self) -> float:
         return float(self.live().max())
 
-    def same_course(self, other: "Trace") -> bool:
+    def same_operators(self, other: "Trace") -> bool:
         return len(self.flops) == len(other.flops) and np.array_equal(self.born, other.born)
 
     def scaled(self, factor: float) -> "Trace":
@@ -63,7 +63,7 @@ def extend(traces: Mapping[int, Trace], rows: int) -> Trace:
     if rows in traces:
         return traces[rows]
     most = max(traces)
-    alike = [count for count in sorted(traces) if traces[count].same_course(traces[most])][-3:]
+    alike = [count for count in sorted(traces) if traces[count].same_operators(traces[most])][-3:]
     if len(alike) == 1:
         # The code takes another course for each size. Proportion overstates what does not grow, which is safe.
         return traces[most].scaled(rows / most)

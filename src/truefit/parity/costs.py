@@ -10,21 +10,20 @@ from contextlib import contextmanager
 import torch
 from torch.optim import Optimizer
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.devices import synchronize
 from truefit.core.plan import Plan
-from truefit.core.recipe.steps import attached
 from truefit.core.state import untouched, weights_guarded
-from truefit.core.task import Task
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
-from truefit.engine.probes import trial
+from truefit.engine.runner import Runner
 from truefit.memory import heap
+from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.gauge import PeakMeter
-from truefit.memory.shelf import Shelf
 from truefit.parity.reference import Reference
 from truefit.parity.report import Cost
 from truefit.parity.verification import endless_batches, own_optimizer, own_scheduler
+from truefit.planner.probes import trial
+from truefit.task import Task, attached
 
 _WARM_UP_STEPS = 3
 
@@ -44,7 +43,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
         plain = _cost(plain_update, source, steps, device)
         optimizer.state.clear()
     with _rehearsal(task, source, device) as optimizer, heap.set_to(device, plan.heap):
-        engine = Engine(task, plan, device, optimizer=optimizer)
+        engine = Runner(task, plan, device, optimizer=optimizer)
         engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
         return plain, _cost(engine.update, source, steps, device)
 
@@ -53,11 +52,11 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
 def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[Optimizer]:
     """Guarding each operator would be timed too, so one guarded pass finds out what a pass writes to."""
     with untouched(task, device) as follow, attached(task):
-        engine = Engine(task, Plan(), device, optimizer=follow(own_optimizer(task)))
+        engine = Runner(task, Plan(), device, optimizer=follow(own_optimizer(task)))
         with trial(engine), weights_guarded(task.model) as written:
             engine.rehearse(source.first(), backward=False)
         tensors = [*engine.gradients.parameters.values(), *written]
-        before = Shelf({str(number): tensor for number, tensor in enumerate(tensors)})
+        before = DiskCopy({str(number): tensor for number, tensor in enumerate(tensors)})
         try:
             yield engine.optimizer
         finally:

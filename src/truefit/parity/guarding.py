@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.state import weights_guarded
-from truefit.engine.engine import Engine
-from truefit.engine.probes import trial
 from truefit.engine.quiet import Quiet
+from truefit.engine.runner import Runner
 from truefit.parity.report import Report
+from truefit.planner.probes import trial
 
 
 @contextmanager
-def guarded(engine: Engine, batch: Batch, quiet: Quiet, report: Report) -> Iterator[None]:
+def guarded(engine: Runner, batch: Batch, quiet: Quiet, report: Report) -> Iterator[None]:
     """A guard watches each operator, and what is watched is not compiled, so the comparison would be an empty one.
 
     For a compiled pass, an eager one therefore finds out beforehand which tensors are written to.
@@ -20,7 +20,7 @@ def guarded(engine: Engine, batch: Batch, quiet: Quiet, report: Report) -> Itera
     model, plan = engine.task.model, engine.plan
     split = batch.rows > (plan.micro_batch or batch.rows)
     if plan.compile and split:
-        report.note("Pieces of a batch run eagerly, so compiled code was not compared on split batches.")
+        report.note("Micro-batches of a batch run eagerly, so compiled code was not compared on split batches.")
     if split or not plan.compile:
         with weights_guarded(model), quiet:
             yield

@@ -7,20 +7,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.errors import NonFiniteError, PlanError
 from truefit.core.plan import Plan
-from truefit.core.recipe.steps import attached
-from truefit.core.task import Task
 from truefit.core.weight_files import Stored
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
+from truefit.distributed.distributed_mesh import DistributedMesh
+from truefit.distributed.local_weights import set_buffer
+from truefit.distributed.rank_context import RankContext
+from truefit.distributed.rank_zero import Read, on_rank_zero
 from truefit.engine.quiet import Quiet
-from truefit.engine.teamwork import ensemble_for
-from truefit.parallel.ensemble import Ensemble
-from truefit.parallel.errand import Read, run_errand
-from truefit.parallel.holdings import set_buffer
-from truefit.parallel.seat import Seat
+from truefit.engine.runner import Runner
+from truefit.planner.rank_setup import distributed_mesh
+from truefit.task import Task, attached
 
 
 @dataclass
@@ -33,9 +32,14 @@ class Update:
 
 
 def record(
-    task: Task, plan: Plan, seat: Seat, batches: list[Batch], folder: Path, build: Callable[[Ensemble], Engine]
+    task: Task,
+    plan: Plan,
+    context: RankContext,
+    batches: list[Batch],
+    folder: Path,
+    build: Callable[[DistributedMesh], Runner],
 ) -> list[Update]:
-    """`build` makes the Engine for a Crew."""
+    """`build` makes the Engine for a Mesh."""
     updates: list[Update] = []
 
     def keep(kind: str, tensors: dict[str, Tensor]) -> None:
@@ -46,11 +50,11 @@ def record(
                 for (name, tensor), path in zip(merged.items(), paths, strict=True)
             }
 
-        updates[-1].tensors[kind] = run_errand(seat.team, tensors, write)
+        updates[-1].tensors[kind] = on_rank_zero(context.world, tensors, write)
 
-    with ensemble_for(task, seat, [Source(task)], lambda _: plan) as (crew, _), attached(task):
-        engine = build(crew)
-        for batch in seat.team.once(lambda: batches):
+    with distributed_mesh(task, context, [Source(task)], lambda _: plan) as (mesh, _), attached(task):
+        engine = build(mesh)
+        for batch in context.world.once(lambda: batches):
             updates.append(update := Update())
             try:
                 with Quiet():
@@ -58,13 +62,13 @@ def record(
             except (PlanError, NonFiniteError) as error:
                 update.failure = type(error)(str(error)) if isinstance(error, NonFiniteError) else PlanError(str(error))
                 break
-            crew.holdings.align()
-            keep("buffers", dict(task.model.named_buffers()) if crew.rank == 0 else {})
+            mesh.local_weights.align()
+            keep("buffers", dict(task.model.named_buffers()) if mesh.rank == 0 else {})
             if update.loss is not None:
                 keep("gradients", engine.gradients.named(once=True))
                 engine.apply()
                 trained = engine.gradients.parameters.items()
-                keep("weights", {name: p.data for name, p in trained if p.requires_grad and crew.counts(p)})
+                keep("weights", {name: p.data for name, p in trained if p.requires_grad and mesh.counts(p)})
         engine.gradients.clear()
     return updates
 
@@ -72,7 +76,7 @@ def record(
 class Replay:
     """Stands in for the Engine, and does to the model what the ranks did to theirs."""
 
-    def __init__(self, engine: Engine, updates: list[Update]) -> None:
+    def __init__(self, engine: Runner, updates: list[Update]) -> None:
         self._engine, self._updates = engine, iter(updates)
         self._update = Update()
 

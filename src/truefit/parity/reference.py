@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from truefit.core import auxiliary, graph_targets, pyg
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
+from truefit.core import auxiliary
 from truefit.core.devices import autocast
 from truefit.core.state import Snapshot, modules_of
-from truefit.core.task import Task
+from truefit.integrations.pyg import structure as pyg
+from truefit.integrations.pyg import targets as graph_targets
+from truefit.task import Task
 
 _FP16_SCALE = 2.0**16
 

@@ -14,32 +14,31 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truefit.batches.batch import Batch
 from truefit.core import rounding, tf32
 from truefit.core.arguments import counted, format_bytes, parse_memory, whole_number
-from truefit.core.batch import Batch
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
 from truefit.core.placement import Follow
 from truefit.core.plan import Plan, as_plan
-from truefit.core.recipe.steps import attached
 from truefit.core.state import Snapshot, identical, modules_of, untouched, weights_guarded
-from truefit.core.task import Task, as_task, build_optimizer, build_scheduler
 from truefit.data.source import Source
-from truefit.engine.demand import Demand
-from truefit.engine.engine import Engine
-from truefit.engine.forecast import Forecast, is_surely_small
+from truefit.distributed.distributed_mesh import DistributedMesh
+from truefit.distributed.launch import TIMEOUT, on_ranks
+from truefit.distributed.rank_context import is_in_group, world_of_group
 from truefit.engine.kernels import cudnn_dropouts
 from truefit.engine.quiet import Quiet
+from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
-from truefit.memory.shelf import Shelf
-from truefit.parallel.ensemble import Ensemble
-from truefit.parallel.launch import TIMEOUT, on_team
-from truefit.parallel.seat import is_in_group, team_of_group
+from truefit.memory.disk_copy import DiskCopy
 from truefit.parity import comparing
 from truefit.parity.guarding import guarded
 from truefit.parity.recording import Replay, record
 from truefit.parity.reference import Reference
 from truefit.parity.report import Comparison, Report
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.forecast import Forecast, is_surely_small
+from truefit.task import Task, as_task, attached, build_optimizer, build_scheduler
 
 _MOST_SKIPPED = 100
 
@@ -64,24 +63,24 @@ def verify(
         if memory is not None:
             stack.enter_context(heap.capped(device, budget))
         try:
-            duel = _Duel(task, report, device, max(source.length() or 0, steps + 1), follow)
-            stack.callback(duel.put_weights_back, first := Shelf(duel.trained))
+            sides = _SideBySide(task, report, device, max(source.length() or 0, steps + 1), follow)
+            stack.callback(sides.put_weights_back, first := DiskCopy(sides.trained))
             batches = (
-                duel.cut_to_fit(batch, budget) if memory or not is_surely_small(task.model, batch, budget) else batch
+                sides.cut_to_fit(batch, budget) if memory or not is_surely_small(task.model, batch, budget) else batch
                 for batch in itertools.islice(endless_batches(source), steps + _MOST_SKIPPED)
             )
             if plan.processes > 1:
-                return duel.against_ranks(list(itertools.islice(batches, steps)), first)
-            duel.go(batches, steps)
+                return sides.against_ranks(list(itertools.islice(batches, steps)), first)
+            sides.go(batches, steps)
         except (PlanError, NonFiniteError) as error:
             report.failure = str(error)
     return report
 
 
-class _Duel:
+class _SideBySide:
     """Both sides take turns on the user's own model, which the Task's functions may close over.
 
-    What the side that waits would hold in memory is on a Shelf, so verifying needs no more room than a plain loop.
+    What the side that waits would hold in memory is on a DiskCopy, so verifying needs no more room than a plain loop.
     """
 
     def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int, follow: Follow) -> None:
@@ -90,7 +89,7 @@ class _Duel:
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
-        self.engine = Engine(task, self._plan, device, optimizer=optimizers[0])
+        self.engine = Runner(task, self._plan, device, optimizer=optimizers[0])
         self._replay: Replay | None = None
         self._silenced = False
         self.engine.scheduler, scheduler = (own_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
@@ -107,28 +106,28 @@ class _Duel:
                 break
         return self._report
 
-    def against_ranks(self, batches: list[Batch], first_weights: Shelf) -> Report:
+    def against_ranks(self, batches: list[Batch], first_weights: DiskCopy) -> Report:
         """The ranks make all their updates first, and the Reference then follows from the weights that they had."""
         task, total_steps, device = self._task, self._total_steps, self._device
         plan = replace(self._report.plan, micro_batch=self.engine.plan.micro_batch)
 
-        def build(crew: Ensemble) -> Engine:
-            engine = Engine(task, plan, crew.team.device, optimizer=own_optimizer(task), crew=crew)
+        def build(mesh: DistributedMesh) -> Runner:
+            engine = Runner(task, plan, mesh.world.device, optimizer=own_optimizer(task), mesh=mesh)
             engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
             return engine
 
         with tempfile.TemporaryDirectory(prefix="truefit-") as name:
             folder = Path(name)
             with self._afterwards_as_now():
-                updates = on_team(
-                    task, plan.processes, device, lambda seat: record(task, plan, seat, batches, folder, build)
+                updates = on_ranks(
+                    task, plan.processes, device, lambda context: record(task, plan, context, batches, folder, build)
                 )
             self.put_weights_back(first_weights)
             self._replay = Replay(self.engine, updates)
             if not is_in_group():
                 return self.go(batches, len(batches))
-            with team_of_group(device, TIMEOUT) as team:
-                return team.once(lambda: self.go(batches, len(batches)))
+            with world_of_group(device, TIMEOUT) as world:
+                return world.once(lambda: self.go(batches, len(batches)))
 
     def put_weights_back(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.trained.items():
@@ -137,12 +136,12 @@ class _Duel:
     def cut_to_fit(self, batch: Batch, budget: int) -> Batch:
         forecast = self.forecast = self.forecast or Forecast(self.engine, budget)
         if not forecast.covers(batch, validation=False):
-            forecast.add(Demand(batch))
+            forecast.add(BatchShape(batch))
         forecast.take_stock(sum(batch.sizes))
         plan = replace(self._plan, heap="lean")
         plain = Plan(precision=plan.precision, heap="lean")
         least = min(batch.rows, 2 if plan.micro_batch or plan.limits_graphs else 1)
-        if any(demand.uncuttable for demand in forecast.demands):
+        if any(batch_shape.uncuttable for batch_shape in forecast.batch_shapes):
             least = batch.rows
         for rows in _fewer(batch.rows, least):
             split = batch.is_split_by(plan)
@@ -159,8 +158,10 @@ class _Duel:
             self.engine.use(replace(self._plan, micro_batch=size))
         if rows == batch.rows:
             return batch
-        pieces = f", in pieces of {size}" if split else ""
-        self._report.note(f"A plain batch does not fit, so {rows} of its {batch.rows} rows were compared{pieces}.")
+        micro_batches = f", in micro-batches of {size}" if split else ""
+        self._report.note(
+            f"A plain batch does not fit, so {rows} of its {batch.rows} rows were compared{micro_batches}."
+        )
         return batch.take(range(rows))
 
     def step(self, batch: Batch, *, low: bool = False) -> None:
@@ -188,7 +189,7 @@ class _Duel:
             start.restore()
             self.step(batch, low=low)
             return
-        found, buffers = Shelf(engine.gradients.named()), Shelf(self._buffers())
+        found, buffers = DiskCopy(engine.gradients.named()), DiskCopy(self._buffers())
         engine.gradients.clear()
         quiet.dtypes.clear()  # what is tested has no say in its tolerance
         expected_loss = plain()
@@ -206,7 +207,7 @@ class _Duel:
 
         allowed = rounding.tolerance(epsilon)
         errors = comparing.gradient_errors(engine.gradients.named(), found)
-        expected, expected_buffers = Shelf(engine.gradients.named()), self._buffers()
+        expected, expected_buffers = DiskCopy(engine.gradients.named()), self._buffers()
         self._record("loss", {"": comparing.loss_error(expected_loss, loss)}, allowed)
         buffer_errors = {
             name: comparing.buffer_error(expected_buffers.get(name), buffers.get(name))
@@ -226,9 +227,9 @@ class _Duel:
         self._record("buffer", buffer_errors, allowed)
         self._record("weight", self._update_both(found if self._replay else expected), allowed)
 
-    def _update_both(self, gradients: Shelf) -> dict[str, float]:
+    def _update_both(self, gradients: DiskCopy) -> dict[str, float]:
         """From one gradient, since Adam turns the rounding in a gradient that is zero into a full step."""
-        before = Shelf(self.trained)
+        before = DiskCopy(self.trained)
         waiting = _Parked(self.engine.optimizer)
         self._parked.bring_back()
         now = Snapshot(modules_of(self._task), self._device, attributes=True)
@@ -237,7 +238,7 @@ class _Duel:
         now.restore()
         self._parked = _Parked(self._reference.optimizer)
         waiting.bring_back()
-        expected = Shelf(self.trained)
+        expected = DiskCopy(self.trained)
         self.put_weights_back(before)
         self._set_gradients(gradients)
         (self._replay or self.engine).apply()
@@ -254,7 +255,7 @@ class _Duel:
         yield
         now.restore()
 
-    def _set_gradients(self, gradients: Shelf) -> None:
+    def _set_gradients(self, gradients: DiskCopy) -> None:
         self.engine.gradients.clear()
         for name, parameter in self.engine.gradients.parameters.items():
             parameter.grad = gradients.get(name)
@@ -275,13 +276,13 @@ class _Parked:
     def __init__(self, optimizer: Optimizer) -> None:
         states = optimizer.state.values()
         self._places = [(state, key) for state in states for key, value in state.items() if isinstance(value, Tensor)]
-        self._shelf = Shelf({str(number): state[key] for number, (state, key) in enumerate(self._places)})
+        self._on_disk = DiskCopy({str(number): state[key] for number, (state, key) in enumerate(self._places)})
         for state, key in self._places:
             state[key] = None
 
     def bring_back(self) -> None:
         for number, (state, key) in enumerate(self._places):
-            state[key] = self._shelf[str(number)]
+            state[key] = self._on_disk[str(number)]
 
 
 def endless_batches(source: Source) -> Iterator[Batch]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from truefit.core.arguments import format_bytes
 from truefit.core.plan import Plan, describe
+from truefit.distributed.allocation import Allocation
 from truefit.memory.footprint import Footprint
-from truefit.parallel.allocation import Allocation
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Choice:
         return "\n".join([*lines, "Times with ~ are estimates.", "", repr(self.plan)])
 
     def worth_showing(self) -> list[Option]:
-        """The best for each layout, or on one device for each size of piece and number of recomputed blocks."""
+        """The best for each layout, or on one device for each size of micro-batch and number of recomputed blocks."""
 
         def merit(option: Option) -> tuple[bool, bool, float]:
             return option.plan != self.plan, not option.fits, option.seconds

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from truefit.core.plan import Plan
-from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
-from truefit.engine.demand import Demand
-from truefit.engine.forecast import LOADER_WORKER, MARGIN, MARGIN_SHARE
-from truefit.engine.split.splitter import rows_to_check
+from truefit.distributed.all_reduce import BUCKET
+from truefit.distributed.layout import Layout
+from truefit.distributed.local_weights import Originals
+from truefit.distributed.route import Leg, Route
+from truefit.engine.microbatch.splitter import rows_to_check
 from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
 from truefit.memory.optimizer import OptimizerMemory, optimizer_memory
-from truefit.parallel.holdings import Originals
-from truefit.parallel.layout import Layout
-from truefit.parallel.route import Leg, Route
-from truefit.parallel.sums import BUCKET
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.forecast import LOADER_WORKER, MARGIN, MARGIN_SHARE
 from truefit.planner.speed import rates_of
+from truefit.task import Task, build_optimizer
 
 # What a worker loads on a CPU after it has been measured: the kernels of the backward pass, and torch's pipelining.
 _STILL_TO_LOAD = 45_000_000
@@ -54,18 +54,18 @@ class Loads:
         task: Task,
         originals: Originals,
         sources: list[Source],
-        routes: list[tuple[Demand, Route]],
+        routes: list[tuple[BatchShape, Route]],
         device: torch.device,
     ) -> None:
-        self.two_passes = False
+        self.caches_gradients = False
         self._parameters = dict(task.model.named_parameters())
         self._sources, self._routes, self._device = sources, routes, device
-        self._training = any(not demand.validation for demand, _ in routes)
+        self._training = any(not batch_shape.validation for batch_shape, _ in routes)
         self._trained = sum(p.nbytes for p in self._parameters.values() if p.requires_grad and self._training)
         self._optimizer = optimizer_memory(build_optimizer(task)) if self._training else OptimizerMemory(0, 0)
         heap.release(device)
         self._runtime = max(gauge.used(device) - originals.resident, 0) + _STILL_TO_LOAD * (device.type == "cpu")
-        self._holdings: dict[Layout, list[_Holding]] = {}
+        self._local_weights: dict[Layout, list[_Holding]] = {}
 
     def of_blocks(self, blocks: list[str]) -> tuple[list[float], list[float]]:
         """Each block's share of the work and of the weights' memory, with the code before it, and after the last."""
@@ -86,25 +86,27 @@ class Loads:
         return max(stages, key=lambda footprint: footprint.bound)
 
     def seconds(self, plan: Plan, layout: Layout) -> float:
-        rates, (demand, route) = rates_of(self._device), self._routes[0]
-        size, pieces = _pieces(plan, demand)
-        wire = _BYTES_A_SECOND.get(self._device.type, _BYTES_A_SECOND_OTHERWISE)
-        passes, turns, after = 3 + bool(plan.recompute) + self.two_passes, [], []
+        rates, (batch_shape, route) = rates_of(self._device), self._routes[0]
+        size, micro_batches = _micro_batches(plan, batch_shape)
+        serialization = _BYTES_A_SECOND.get(self._device.type, _BYTES_A_SECOND_OTHERWISE)
+        passes, turns, after = 3 + bool(plan.recompute) + self.caches_gradients, [], []
         for stage, holding in enumerate(self._of_stages(layout)):
             legs, scale = holding.legs[0], size / route.rows
             seconds = passes * sum(
                 leg.work * scale / rates.flops + leg.operators * rates.watched_operator for leg in legs
             )
             seconds += (2 * holding.all_weights + 3 * holding.all_trained) / rates.bytes
-            seconds += 2 * scale * sum(leg.outputs for leg in route.legs if leg.call in layout.crossing[stage]) / wire
+            seconds += (
+                2 * scale * sum(leg.outputs for leg in route.legs if leg.call in layout.crossing[stage]) / serialization
+            )
             if plan.heap == "lean":
                 seconds += passes * scale * sum(sum(leg.kept) for leg in legs) / rates.fresh_bytes
             if layout.owner:
-                seconds += (2 * holding.all_weights + holding.all_trained) / wire
+                seconds += (2 * holding.all_weights + holding.all_trained) / serialization
                 seconds += 2 * holding.tensors * _SECONDS_FOR_A_COLLECTIVE
             turns.append(seconds)
-            after.append(2 * holding.all_trained / wire if plan.replicas > 1 and not layout.owner else 0)
-        return sum(turns) + (pieces - 1) * max(turns) + max(after)
+            after.append(2 * holding.all_trained / serialization if plan.replicas > 1 and not layout.owner else 0)
+        return sum(turns) + (micro_batches - 1) * max(turns) + max(after)
 
     def _footprint(self, plan: Plan, layout: Layout, stage: int, budget: int) -> Footprint:
         holding = self._of_stages(layout)[stage]
@@ -114,7 +116,7 @@ class Loads:
         stepping = min(temporary, max(temporary * share, _PASSING * holding.largest))
         adding = 2 * min(BUCKET, holding.trained) if plan.replicas > 1 else 0
         narrow = any(p.element_size() == 2 and p.requires_grad for p in self._parameters.values())
-        batch = max(demand.nbytes for demand, _ in self._routes) if self._device.type == "cpu" else 0
+        batch = max(batch_shape.nbytes for batch_shape, _ in self._routes) if self._device.type == "cpu" else 0
         workers = sum(s.workers * (LOADER_WORKER + 2 * batch) + s.prefetched * batch for s in self._sources)
         footprint = Footprint(
             runtime=self._runtime,
@@ -134,27 +136,27 @@ class Loads:
         return replace(footprint, allocator=kept, returned=holes - kept, bound=bound)
 
     def _activations(self, plan: Plan, layout: Layout, stage: int, number: int) -> float:
-        (demand, route), legs = self._routes[number], self._of_stages(layout)[stage].legs[number]
-        size, pieces = _pieces(plan, demand)
+        (batch_shape, route), legs = self._routes[number], self._of_stages(layout)[stage].legs[number]
+        size, micro_batches = _micro_batches(plan, batch_shape)
         blocks = list(layout.blocks)[: None if plan.recompute is True else plan.recompute]
         again = [leg.call is not None and leg.call.block in blocks for leg in legs]
         kept = sum(leg.kept[0] + (leg.inputs if own else leg.kept[1]) for leg, own in zip(legs, again, strict=True))
         passing = _PASSING * max((leg.largest for leg in legs), default=0)
         passing += max((leg.kept[1] for leg, own in zip(legs, again, strict=True) if own), default=0)
-        if demand.validation:
+        if batch_shape.validation:
             kept, passing = 0, 2 * passing
-        peak = (min(pieces, layout.stages - stage) * kept + passing) * size
-        if size < demand.rows:
-            peak = max(peak, (kept + passing) * min(demand.rows, rows_to_check(size, plan.check_rows)))
+        peak = (min(micro_batches, layout.stages - stage) * kept + passing) * size
+        if size < batch_shape.rows:
+            peak = max(peak, (kept + passing) * min(batch_shape.rows, rows_to_check(size, plan.check_rows)))
         edges = layout.crossing[max(stage - 1, 0) : stage + 1]
-        parcels = sum(leg.outputs for leg in route.legs for calls in edges if leg.call in calls)
-        outputs = 4 * route.legs[-1].largest * demand.rows if self.two_passes else 0
-        return (peak + (2 * pieces + layout.stages) * parcels * size + outputs) / route.rows
+        handed_on = sum(leg.outputs for leg in route.legs for calls in edges if leg.call in calls)
+        outputs = 4 * route.legs[-1].largest * batch_shape.rows if self.caches_gradients else 0
+        return (peak + (2 * micro_batches + layout.stages) * handed_on * size + outputs) / route.rows
 
     def _of_stages(self, layout: Layout) -> list[_Holding]:
-        if layout not in self._holdings:
-            self._holdings[layout] = [self._holding(layout, stage) for stage in range(layout.stages)]
-        return self._holdings[layout]
+        if layout not in self._local_weights:
+            self._local_weights[layout] = [self._holding(layout, stage) for stage in range(layout.stages)]
+        return self._local_weights[layout]
 
     def _holding(self, layout: Layout, stage: int) -> _Holding:
         def sizes(names: list[str]) -> tuple[int, int]:
@@ -178,8 +180,8 @@ class Loads:
         return holding
 
 
-def _pieces(plan: Plan, demand: Demand) -> tuple[int, int]:
-    """The rows of a piece, and how many a replica has."""
-    share = math.ceil(demand.rows / plan.replicas)
+def _micro_batches(plan: Plan, batch_shape: BatchShape) -> tuple[int, int]:
+    """The rows of a micro-batch, and how many a replica has."""
+    share = math.ceil(batch_shape.rows / plan.replicas)
     size = min(plan.micro_batch or share, share)
     return size, math.ceil(share / size)

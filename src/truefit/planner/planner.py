@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from truefit.batches.batch import Batch
 from truefit.core.arguments import format_bytes
-from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import CannotChunk, PlanError
+from truefit.core.errors import CannotChunk, PlanError, Unsplittable
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
-from truefit.engine.engine import Engine
-from truefit.engine.forecast import Forecast
-from truefit.engine.probes import trial
-from truefit.engine.split.two_passes import TwoPasses
+from truefit.engine.microbatch.grad_cache import GradCache
+from truefit.engine.runner import Runner
 from truefit.memory import heap
 from truefit.memory.footprint import Footprint
 from truefit.planner import speed
 from truefit.planner.choice import Choice, Option
+from truefit.planner.forecast import Forecast
 from truefit.planner.levers import with_levers
 from truefit.planner.levers.bench import Bench
 from truefit.planner.levers.chunking import gain_from_chunks, has_a_wide_head
 from truefit.planner.levers.products import may_gain_from_onednn
+from truefit.planner.probes import trial
 from truefit.planner.shortfall import budget_error
 
 _WORTH_A_CHANGE = 1.07  # a smaller gain is within the error of an estimate, and of a measurement
@@ -45,7 +45,7 @@ class Planner:
         may_chunk: False once the loss has failed in chunks.
     """
 
-    def __init__(self, engine: Engine, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
+    def __init__(self, engine: Runner, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
         self.refusal: Unsplittable | None = None
         self.way = ""
         self._engine, self._forecast = engine, forecast
@@ -106,7 +106,7 @@ class Planner:
             with trial(engine), heap.set_to(engine.device, "lean"):
                 splitter = engine.choose_way(batch, plan.micro_batch or batch.rows)
             self._forecast.split_calls, self.way = splitter.calls.split if splitter.calls else set(), splitter.way
-            self._forecast.two_passes = splitter.calls is None and isinstance(splitter.method, TwoPasses)
+            self._forecast.caches_gradients = splitter.calls is None and isinstance(splitter.method, GradCache)
         except Unsplittable as refusal:
             self.refusal = refusal.with_traceback(None)
         except Exception as error:
@@ -131,14 +131,14 @@ class Planner:
         if found is not None:
             if best is None or (needed and found.plan.check_rows != 1):
                 return found
-            same_pieces = self._option(replace(best.plan, chunked_loss=True))
-            if gain * same_pieces.seconds > _WORTH_CHUNKING * found.seconds:
+            same_split = self._option(replace(best.plan, chunked_loss=True))
+            if gain * same_split.seconds > _WORTH_CHUNKING * found.seconds:
                 return found
         self._chunked = False
         return self._search(bench.batch)
 
     def _with_onednn(self, bench: Bench, best: Option) -> Option:
-        """Its kernels take memory, so the plan that is best with them may have smaller pieces."""
+        """Its kernels take memory, so the plan that is best with them may have smaller micro-batches."""
         self._onednn = True
         found = self._search(bench.batch)
         if found is not None and found.plan.check_rows == best.plan.check_rows:
@@ -165,7 +165,7 @@ class Planner:
         """The plans without recomputation, from the plainest on."""
         for cut in self._cuts():
             size = cut.micro_batch
-            # The check may need more than a piece: of one or two rows, or of one large graph.
+            # The check may need more than a micro-batch: of one or two rows, or of one large graph.
             small = cut.limits_graphs or (size is not None and size <= 2)
             checks: tuple[int | None, ...] = (None, 2) if small else (None,)
             if unchecked:
@@ -176,23 +176,23 @@ class Planner:
                     yield replace(cut, check_rows=check_rows, heap=kind)
 
     def _cuts(self) -> list[Plan]:
-        """The ways to cut a batch, from none to the smallest pieces. Pieces of graphs have limits of their own."""
-        demand, cuts = self._forecast.largest(), []
+        """The ways to cut a batch, from none to the smallest micro-batches. Graphs have limits of their own."""
+        batch_shape, cuts = self._forecast.largest(), []
         for size in self._sizes():
             cut = replace(self._base, micro_batch=size, chunked_loss=self._chunked, onednn=self._onednn)
-            if demand.graphs is None or size is None or size >= demand.rows:
+            if batch_shape.graphs is None or size is None or size >= batch_shape.rows:
                 cuts.append(cut)
             else:
-                cuts += [replace(cut, micro_nodes=n, micro_edges=e) for n, e in demand.graphs.limits(size)]
+                cuts += [replace(cut, micro_nodes=n, micro_edges=e) for n, e in batch_shape.graphs.limits(size)]
         return cuts
 
     def _sizes(self) -> list[int | None]:
-        """Sizes that cut the batch into pieces nearly alike, each about two thirds of the one before."""
-        demands = self._forecast.demands
-        rows = self._training_rows() or max(demand.rows for demand in demands)
-        sizes = {rows} if any(demand.rows > rows for demand in demands) else set()
-        self.refusal = self.refusal or next((d.uncuttable for d in demands if d.uncuttable), None)
-        if any(demand.uncuttable for demand in demands):
+        """Sizes that cut the batch into micro-batches nearly alike, each about two thirds of the one before."""
+        batch_shapes = self._forecast.batch_shapes
+        rows = self._training_rows() or max(batch_shape.rows for batch_shape in batch_shapes)
+        sizes = {rows} if any(batch_shape.rows > rows for batch_shape in batch_shapes) else set()
+        self.refusal = self.refusal or next((d.uncuttable for d in batch_shapes if d.uncuttable), None)
+        if any(batch_shape.uncuttable for batch_shape in batch_shapes):
             return [None]
         if self.refusal is None or not self._base.exact:
             counts = {base << power for base in (2, 3) for power in range(rows.bit_length())}
@@ -252,14 +252,16 @@ class Planner:
         return self._options[plan]
 
     def _seconds(self, plan: Plan, footprint: Footprint | None) -> float:
-        demand = self._forecast.largest()
-        size = math.ceil(demand.rows / math.ceil(demand.rows / (plan.micro_batch or demand.rows)))
-        pieces, piece = (demand.rows / size, size) if demand.graphs is None else demand.graphs.usual(plan)
-        if (trace := self._forecast.trace(demand, plan, piece)) is None:
+        batch_shape = self._forecast.largest()
+        size = math.ceil(batch_shape.rows / math.ceil(batch_shape.rows / (plan.micro_batch or batch_shape.rows)))
+        micro_batches, micro_batch = (
+            (batch_shape.rows / size, size) if batch_shape.graphs is None else batch_shape.graphs.usual(plan)
+        )
+        if (trace := self._forecast.trace(batch_shape, plan, micro_batch)) is None:
             return 0.0
         pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
-        seconds = speed.estimate(trace, pieces, plan, self._engine.device, pressure)
-        return seconds * (_SECOND_FORWARD if pieces > 1 and self._forecast.runs_twice else 1)
+        seconds = speed.estimate(trace, micro_batches, plan, self._engine.device, pressure)
+        return seconds * (_SECOND_FORWARD if micro_batches > 1 and self._forecast.runs_twice else 1)
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
         """Measures the closest rivals of the best estimate, if the run is long enough to repay that."""
@@ -270,7 +272,7 @@ class Planner:
         rivals = {(best.plan.micro_batch, best.plan.recompute): best}
         for option in sorted(self._options.values(), key=lambda option: option.seconds):
             if option.plan.micro_batch is not None and _fills_heap(option) and not _fills_heap(best):
-                continue  # one piece would not show what the cap costs
+                continue  # one micro-batch would not show what the cap costs
             if option.fits and option.seconds < _CONTENDER * best.seconds and len(rivals) < _MOST_TIMED:
                 rivals.setdefault((option.plan.micro_batch, option.plan.recompute), option)
         times: dict[Plan, float] = {}
@@ -283,7 +285,7 @@ class Planner:
                 self._too_large.add(option.plan)
                 return self._timed(found, batch, deadline) if (found := self._search(batch)) else best
             seconds *= _SECOND_FORWARD if share < 1 and self._forecast.runs_twice else 1
-            # One piece does not fill the heap, so what the next ones lose by its cap is estimated.
+            # One micro-batch does not fill the heap, so what the next ones lose by its cap is estimated.
             seconds *= option.seconds / (self._seconds(option.plan, None) or option.seconds)
             times[option.plan] = min(seconds, times.get(option.plan, math.inf))
         if times.get(best.plan, math.inf) == math.inf:
@@ -320,7 +322,9 @@ class Planner:
         return [replace(shape, check_rows=rows, recompute=recompute) for rows in checks for recompute in recomputes]
 
     def _training_rows(self) -> int:
-        return max((demand.rows for demand in self._forecast.demands if not demand.validation), default=0)
+        return max(
+            (batch_shape.rows for batch_shape in self._forecast.batch_shapes if not batch_shape.validation), default=0
+        )
 
     def _splits_training(self, plan: Plan) -> bool:
         return plan.micro_batch is not None and plan.micro_batch < self._training_rows()
@@ -344,7 +348,7 @@ class Planner:
 
 
 def _fastest(options: list[Option]) -> Option | None:
-    """The first of those that are about as fast as any. Of pieces, those that leave the heap room come first."""
+    """The first of those that are about as fast as any. Of micro-batches, those that leave the heap room come first."""
     least = min((option.seconds for option in options), default=0)
     close = [option for option in options if option.seconds <= _WORTH_A_CHANGE * least]
     if close and close[0].plan.micro_batch is not None:

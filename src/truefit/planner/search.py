@@ -11,20 +11,19 @@ from truefit.core.devices import resolve_device
 from truefit.core.errors import warn
 from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan
-from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of, untouched
-from truefit.core.task import Task, as_task, build_optimizer
 from truefit.core.weight_files import Stored, locate
 from truefit.data.source import Source
 from truefit.data.streams import ready_to_send
-from truefit.engine.engine import Engine
+from truefit.distributed.launch import on_ranks, require_devices
+from truefit.distributed.local_weights import Originals, buffers_on
+from truefit.distributed.rank_context import is_in_group
+from truefit.engine.runner import Runner
 from truefit.memory import gauge
-from truefit.parallel.holdings import Originals, buffers_on
-from truefit.parallel.launch import on_team, require_devices
-from truefit.parallel.seat import is_in_group
+from truefit.planner.budget_guard import BudgetGuard
 from truefit.planner.choice import Choice
 from truefit.planner.spread import CANNOT_SPREAD, spread_plan
-from truefit.planner.steward import Steward
+from truefit.task import Task, as_task, attached, build_optimizer
 
 _STEPS_OF_AN_ENDLESS_EPOCH = 1000
 
@@ -72,13 +71,13 @@ def explain_plan(
                 return choice
         warn(CANNOT_SPREAD)
     with untouched(task, device) as follow, attached(task):
-        engine = Engine(task, base, device, optimizer=follow(build_optimizer(task)))
-        steward = Steward(engine, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
-        with closing(steward):
-            steward.watch(train)
+        engine = Runner(task, base, device, optimizer=follow(build_optimizer(task)))
+        guard = BudgetGuard(engine, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
+        with closing(guard):
+            guard.watch(train)
             if task.val_data is not None:
-                steward.watch(Source(task, validation=True))
-            return steward.choose(None, steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)
+                guard.watch(Source(task, validation=True))
+            return guard.choose(None, steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)
 
 
 def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, device: torch.device) -> Choice | None:
@@ -98,4 +97,4 @@ def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, devic
         return choose(locate(task.model, task.weights))
     require_devices(device, devices)
     ready_to_send(task)
-    return on_team(task, 1, device, lambda seat: choose(seat.stored))
+    return on_ranks(task, 1, device, lambda context: choose(context.stored))

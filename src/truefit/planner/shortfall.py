@@ -6,11 +6,10 @@ from torch import nn
 
 from truefit.adapters.inventory import has_adapters, lora_parameters
 from truefit.core.arguments import format_bytes
-from truefit.core.batch import Unsplittable
-from truefit.core.errors import BudgetError
+from truefit.core.errors import BudgetError, Unsplittable
 from truefit.core.plan import Plan, describe
-from truefit.engine.forecast import Forecast
 from truefit.memory.footprint import Footprint
+from truefit.planner.forecast import Forecast
 
 _HEADROOM = 1.02  # the runtime's share differs a little from one start to the next
 _WORTH_NAMING = 0.1
@@ -71,7 +70,7 @@ def _remedies(footprint: Footprint | None, refusal: Unsplittable | None) -> list
     remedies = []
     if refusal is not None:
         remedies.append(
-            f"Smaller pieces, which are ruled out because {refusal.cause}. {refusal.remedy}".strip()
+            f"Smaller micro-batches, which are ruled out because {refusal.cause}. {refusal.remedy}".strip()
             + " With exact=False the batch is split anyway, and the update changes."
         )
     if footprint is None:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.devices import synchronize
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
-from truefit.engine.engine import Engine
-from truefit.engine.probes import trial
+from truefit.engine.runner import Runner
 from truefit.memory import heap
 from truefit.memory.trace import Trace
+from truefit.planner.probes import trial
 
 _REFAULTED = 0.35  # of what is allocated, when the heap can keep no hole
 
@@ -37,9 +37,9 @@ def rates_of(device: torch.device) -> _Rates:
     return _Rates(1e-5, 2e-5, 2e13, 8e11, float("inf"), 2e8)
 
 
-def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pressure: float) -> float:
+def estimate(trace: Trace, micro_batches: float, plan: Plan, device: torch.device, pressure: float) -> float:
     """Seconds for so many passes like the trace. `pressure` is the share of its holes that the heap cannot keep."""
-    rates, split = rates_of(device), pieces > 1
+    rates, split = rates_of(device), micro_batches > 1
     fresh = trace.size[trace.size >= heap.THRESHOLDS[plan.heap]].sum()
     fresh += _REFAULTED * pressure * (trace.size.sum() - fresh)
     arithmetic = trace.flops.sum() + rates.half_speed_flops * (trace.flops > 0).sum()
@@ -49,11 +49,11 @@ def estimate(trace: Trace, pieces: float, plan: Plan, device: torch.device, pres
         + (trace.traffic.sum() + 3 * split * trace.gradients[-1]) / rates.bytes
         + fresh / rates.fresh_bytes
     )
-    return float(seconds * pieces)
+    return float(seconds * micro_batches)
 
 
-def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float | None:
-    """Seconds for the batch, from the fastest of some passes of one piece. None if it runs out of memory."""
+def measure(engine: Runner, plan: Plan, batch: Batch, passes: int) -> float | None:
+    """Seconds for the batch, from the fastest of some passes of one micro-batch. None if it runs out of memory."""
     try:
         return _measure(engine, plan, batch, passes)
     except Exception as error:
@@ -63,23 +63,26 @@ def measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float | No
     return None
 
 
-def _measure(engine: Engine, plan: Plan, batch: Batch, passes: int) -> float:
-    engine, pieces = engine.twin(plan), batch.pieces(plan)
-    piece, stretch = pieces[0], batch.rows / pieces[0].rows
-    if batch.graph_sizes is not None:  # pieces of graphs differ, so one of the mean size stands for them
-        piece, stretch = min(pieces, key=lambda p: abs(sum(p.sizes) * len(pieces) - sum(batch.sizes))), len(pieces)
-    split, times = piece.rows < batch.rows, list[float]()
+def _measure(engine: Runner, plan: Plan, batch: Batch, passes: int) -> float:
+    engine, micro_batches = engine.twin(plan), batch.micro_batches(plan)
+    micro_batch, stretch = micro_batches[0], batch.rows / micro_batches[0].rows
+    if batch.graph_sizes is not None:  # micro-batches of graphs differ, so one of the mean size stands for them
+        micro_batch, stretch = (
+            min(micro_batches, key=lambda p: abs(sum(p.sizes) * len(micro_batches) - sum(batch.sizes))),
+            len(micro_batches),
+        )
+    split, times = micro_batch.rows < batch.rows, list[float]()
     heap.release(engine.device)
     with trial(engine), heap.set_to(engine.device, plan.heap):
         with weights_guarded(engine.task.model) as written:  # this pass only warms up
-            engine.rehearse(piece, watched=split)
+            engine.rehearse(micro_batch, watched=split)
             unguarded = not written
         while unguarded and len(times) < passes:
             if not split:
                 engine.gradients.clear()
             synchronize(engine.device)
             start = time.perf_counter()
-            if engine.rehearse(piece, watched=split, audit=False):
+            if engine.rehearse(micro_batch, watched=split, audit=False):
                 synchronize(engine.device)
                 times.append(time.perf_counter() - start)
     return min(times, default=float("inf")) * stretch

@@ -8,32 +8,31 @@ from dataclasses import replace
 
 import torch
 
+from truefit.batches.batch import Batch
 from truefit.core.arguments import counted, format_bytes
-from truefit.core.batch import Batch, Unsplittable
-from truefit.core.errors import BudgetError, PlanError
+from truefit.core.errors import BudgetError, PlanError, Unsplittable
 from truefit.core.failures import is_about_shapes
 from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan, describe
-from truefit.core.recipe.steps import attached
 from truefit.core.state import modes_kept, modules_of
 from truefit.core.structure import find_blocks
-from truefit.core.task import Task
 from truefit.data.source import Source
-from truefit.engine.demand import Demand
+from truefit.distributed.allocation import allocation_of
+from truefit.distributed.batch_norm import batch_norms
+from truefit.distributed.layout import Layout, in_running_order
+from truefit.distributed.local_weights import Originals
+from truefit.engine.microbatch.grad_cache import GradCache
+from truefit.engine.microbatch.splitter import Splitter
+from truefit.engine.microbatch.study import Room
 from truefit.engine.objective import Objective
-from truefit.engine.routing import Streamed, find_route
-from truefit.engine.split.splitter import Splitter
-from truefit.engine.split.study import Room
-from truefit.engine.split.two_passes import TwoPasses
 from truefit.memory import gauge, heap
-from truefit.parallel.allocation import allocation_of
-from truefit.parallel.batch_norm import batch_norms
-from truefit.parallel.holdings import Originals
-from truefit.parallel.layout import Layout, in_running_order
+from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice, Option
 from truefit.planner.loads import Loads
+from truefit.planner.routing import Streamed, find_route
 from truefit.planner.shortfall import over_budget, smallest_budget
 from truefit.planner.survey import survey
+from truefit.task import Task, attached
 
 _WEIGHTS_OF_MEMORY = (0, 0.25, 0.5, 0.75, 1)  # against time, in balancing the stages
 _WORTH_A_CHANGE = 1.03
@@ -64,15 +63,17 @@ class Spreader:
         """`base` has the precision, and says whether the update must be exact."""
         self._task, self._originals, self._budget, self._base, self._device = task, originals, budget, base, device
         self._objective = Objective(task, device, base.precision)
-        self._demands: list[Demand] = []
+        self._batch_shapes: list[BatchShape] = []
         with heap.set_to(device, "lean"), attached(task):
             for source in sources:
                 for batch in survey(source):
-                    self._add(Demand(batch, validation=source.validation))
-            if not self._demands:
+                    self._add(BatchShape(batch, validation=source.validation))
+            if not self._batch_shapes:
                 raise sources[0].no_batch_error(0)
-            self._routes = [find_route(self._objective, originals, demand)[0] for demand in self._demands]
-        self._loads = Loads(task, originals, sources, list(zip(self._demands, self._routes, strict=True)), device)
+            self._routes = [
+                find_route(self._objective, originals, batch_shape)[0] for batch_shape in self._batch_shapes
+            ]
+        self._loads = Loads(task, originals, sources, list(zip(self._batch_shapes, self._routes, strict=True)), device)
         self._blocks = in_running_order(list(find_blocks(task.model)), self._routes)
 
     def accept(self, plan: Plan) -> Choice:
@@ -89,9 +90,9 @@ class Spreader:
         if refusal and (norms := batch_norms(self._task.model)):
             with modes_tried(norms, norms, training=False):
                 joined_refusal = self._refusal(first)
-        options = list(self._options(devices, first.rows, pieces=not refusal, replicas=not joined_refusal))
+        options = list(self._options(devices, first.rows, micro_batches=not refusal, replicas=not joined_refusal))
         if not any(option.fits for option, _ in options) and refusal and not self._base.exact:
-            inexact = self._options(devices, first.rows, pieces=True, replicas=True)
+            inexact = self._options(devices, first.rows, micro_batches=True, replicas=True)
             options += [(replace(o, plan=replace(o.plan, exact=False)), layout) for o, layout in inexact]
         if not options:
             return None
@@ -101,7 +102,7 @@ class Spreader:
         least = min(option.seconds for option, _ in fitting)
         best, layout = next(pair for pair in fitting if pair[0].seconds <= _WORTH_A_CHANGE * least)
         plan = replace(best.plan, heap_limit=self._budget) if heap.is_adjustable(self._device) else best.plan
-        whole = f" Batches are not cut into pieces, since {refusal.cause}." if refusal and plan.exact else ""
+        whole = f" Batches are not cut into micro-batches, since {refusal.cause}." if refusal and plan.exact else ""
         return Choice(
             plan,
             f"Of the plans for {counted(devices, 'device')} that fit, this is estimated to be the fastest.{whole}",
@@ -111,9 +112,12 @@ class Spreader:
             allocation_of(self._task.model, plan, layout),
         )
 
-    def _add(self, demand: Demand) -> None:
-        if not any(known.covers(demand, validation=demand.validation) for known in self._demands):
-            self._demands = [*(d for d in self._demands if not demand.covers(d, validation=d.validation)), demand]
+    def _add(self, batch_shape: BatchShape) -> None:
+        if not any(known.covers(batch_shape, validation=batch_shape.validation) for known in self._batch_shapes):
+            self._batch_shapes = [
+                *(d for d in self._batch_shapes if not batch_shape.covers(d, validation=d.validation)),
+                batch_shape,
+            ]
 
     def _refusal(self, batch: Batch) -> Unsplittable | None:
         """What forward passes show. The Engine's own check compares gradients too."""
@@ -123,7 +127,7 @@ class Spreader:
                 try:
                     try:
                         splitter.check_if_due(batch, batch.split(min(2, batch.rows - 1)), None)
-                        self._loads.two_passes = isinstance(splitter.method, TwoPasses)
+                        self._loads.caches_gradients = isinstance(splitter.method, GradCache)
                         break
                     except Exception as error:
                         splitter.recover(error)
@@ -135,7 +139,9 @@ class Spreader:
                     return Unsplittable(f"the model or its loss fails on fewer rows ({error})")
         return None
 
-    def _options(self, devices: int, rows: int, *, pieces: bool, replicas: bool) -> Iterator[tuple[Option, Layout]]:
+    def _options(
+        self, devices: int, rows: int, *, micro_batches: bool, replicas: bool
+    ) -> Iterator[tuple[Option, Layout]]:
         """From the plainest on."""
         heaps = ("pooled", "lean") if heap.is_adjustable(self._device) else (None,)
         for stages in range(1, min(devices, len(self._blocks)) + 1):
@@ -143,7 +149,7 @@ class Spreader:
             if rest or (count > 1 and not replicas):
                 continue
             share = math.ceil(rows / count)
-            cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if pieces else set()
+            cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if micro_batches else set()
             sizes = sorted({math.ceil(share / cut) for cut in cuts} - {share}, reverse=True)
             for layers, shard in itertools.product(self._partitions(stages), (False, True)[: 1 + (count > 1)]):
                 shape = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
@@ -169,7 +175,11 @@ class Spreader:
     def _shortfall(self, devices: int, options: list[Option], refusal: Unsplittable | None) -> BudgetError:
         footprint, plan = min(((o.footprint, o.plan) for o in options if o.footprint), key=lambda pair: pair[0].bound)
         needed = smallest_budget(footprint)
-        whole = f"- Smaller pieces, which are ruled out because {refusal.cause}. {refusal.remedy}\n" if refusal else ""
+        whole = (
+            f"- Smaller micro-batches, which are ruled out because {refusal.cause}. {refusal.remedy}\n"
+            if refusal
+            else ""
+        )
         return BudgetError(
             f"No plan fits in {format_bytes(self._budget)} on each of {counted(devices, 'device')}. The smallest "
             f"budget that works is {format_bytes(needed)}, with {describe(plan)}. The fullest device then holds:\n"

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.data.source import Source
 
 _MOST_SAMPLES = 4096

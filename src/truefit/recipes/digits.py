@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import TensorDataset
 
 from truefit.core import randomness
-from truefit.core.task import Task
 from truefit.models import ViT
+from truefit.task import Task
 
 BATCH_SIZE = 480
 _HELD_OUT = 357

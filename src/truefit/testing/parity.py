@@ -11,10 +11,10 @@ from truefit.core.arguments import counted, flag
 from truefit.core.devices import resolve_device
 from truefit.core.errors import ConfigError
 from truefit.core.plan import Plan, as_plan
-from truefit.core.task import Task, as_task
 from truefit.parity.costs import measure_costs
 from truefit.parity.report import Report
 from truefit.parity.verification import verify
+from truefit.task import Task, as_task
 
 _DEFAULT_STEPS = 3
 

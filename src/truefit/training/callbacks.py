@@ -13,7 +13,7 @@ from truefit.checkpoint.loading import find_checkpoint
 from truefit.core.absent import is_absent
 from truefit.core.arguments import whole_number
 from truefit.core.errors import CheckpointError, ConfigError
-from truefit.training.goal import Goal, require_validation
+from truefit.training.monitor import Monitor, require_validation
 from truefit.training.run import Callback, Run
 
 
@@ -23,7 +23,7 @@ class EarlyStopping(Callback):
     def __init__(self, patience: int = 3, *, best: str = "min loss", min_delta: float = 0.0) -> None:
         if not isinstance(min_delta, int | float) or not min_delta >= 0:
             raise ConfigError(f"min_delta must be a number of 0 or more, not {min_delta!r}.")
-        self._patience, self._goal, self._min_delta = whole_number("patience", patience), Goal(best), min_delta
+        self._patience, self._monitor, self._min_delta = whole_number("patience", patience), Monitor(best), min_delta
         self._best, self._waited = math.inf, 0
 
     def on_start(self, run: Run) -> None:
@@ -34,7 +34,7 @@ class EarlyStopping(Callback):
             run.stop()
 
     def on_validation_end(self, run: Run) -> None:
-        score = self._goal.score(run.metrics)
+        score = self._monitor.score(run.metrics)
         self._best, self._waited = (
             (score, 0) if score < self._best - self._min_delta else (self._best, self._waited + 1)
         )

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from truefit.core.recipe.course import Course
-from truefit.core.recipe.reading import has_own_loader
-from truefit.core.task import Task, as_task
 from truefit.data.mixup import unmixed
 from truefit.data.source import Source
+from truefit.integrations.lightning.reading import has_own_loader
+from truefit.integrations.lightning.run_info import RunInfo
+from truefit.task import Task, as_task
 from truefit.training.limits import Limits, batch_limit
 
 
@@ -49,14 +49,16 @@ def run_length(task: Task, max_epochs: int | None, max_steps: int | None) -> tup
     return max_epochs, max_steps
 
 
-def course_of(task: Task, max_epochs: int | None, max_steps: int | None, train_batches: int | float | None) -> Course:
+def run_info_of(
+    task: Task, max_epochs: int | None, max_steps: int | None, train_batches: int | float | None
+) -> RunInfo:
     """The run as a module is told of it. The data is counted only if it asks."""
     epochs, steps = run_length(task, max_epochs, max_steps)
 
     def counted(count: Callable[[Source, int | None], int]) -> Callable[[], int]:
         return cache(lambda: count(source := Source(task), batch_limit(train_batches, source)))
 
-    return Course(
+    return RunInfo(
         counted(lambda source, limit: Limits(epochs, steps, limit, None, None).total_steps(source)),
         counted(lambda source, limit: source.count(0, limit)),
         epochs,

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from truefit.core.errors import warn
-from truefit.engine.engine import Engine
-from truefit.parallel.allocation import allocation
+from truefit.distributed.allocation import allocation
+from truefit.engine.runner import Runner
 from truefit.planner.choice import Choice
 from truefit.training.interrupts import Interrupted
 from truefit.training.run import Callback, Run
@@ -24,9 +24,9 @@ _LONGEST_ERROR = 4000
 class Journal(Callback):
     """Appends each event as it happens, so a kill loses none. It writes nothing without a run_dir or beyond rank 0."""
 
-    def __init__(self, run: Run, engine: Engine) -> None:
+    def __init__(self, run: Run, engine: Runner) -> None:
         self._run, self._engine = run, engine
-        self._folder = run.run_dir if engine.crew.rank == 0 else None
+        self._folder = run.run_dir if engine.mesh.rank == 0 else None
         self._splitter, self._checks = engine.splitter, 0
         self._warned = False
 
@@ -53,7 +53,7 @@ class Journal(Callback):
             batch_size=batch_size,
             budget=budget,
             device=self._engine.device.type,
-            processes=self._engine.crew.size,
+            processes=self._engine.mesh.size,
             torch=torch.__version__,
         )
         try:

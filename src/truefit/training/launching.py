@@ -15,33 +15,33 @@ from truefit.core.errors import CheckpointError
 from truefit.core.modes import adopt_modes
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
-from truefit.core.task import Task, build_optimizer, outside_parameters
-from truefit.parallel.launch import on_team
-from truefit.parallel.seat import Seat, is_in_group
-from truefit.parallel.shipping import Known
+from truefit.distributed.launch import on_ranks
+from truefit.distributed.rank_context import RankContext, is_in_group
+from truefit.distributed.shipping import Known
+from truefit.task import Task, build_optimizer, outside_parameters
+from truefit.training.distributed_hooks import settings_of
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.run import Callback, Run
-from truefit.training.team_hooks import settings_of
 
 _OF_THE_LAUNCHER = ("task", "optimizer")
 
 
-def fit_on_team(
+def fit_on_ranks(
     task: Task,
     processes: int,
     device: torch.device,
     timeout: float,
     callbacks: Sequence[Callback],
-    fit: Callable[[Seat], Run],
+    fit: Callable[[RankContext], Run],
     *,
     saves: bool,
 ) -> Run:
     """Afterwards the model, the callbacks and the Run are as if this process had been rank 0."""
     if is_in_group():
-        return on_team(task, processes, device, fit, timeout=timeout)
+        return on_ranks(task, processes, device, fit, timeout=timeout)
 
-    def work(seat: Seat) -> Any:
-        run = fit(seat)
+    def work(context: RankContext) -> Any:
+        run = fit(context)
         figures = {field.name: getattr(run, field.name) for field in fields(run) if field.name not in _OF_THE_LAUNCHER}
         modes = [module.training for module in modules_of(task)]
         outside = [parameter.detach() for parameter in outside_parameters(task, run.optimizer)]
@@ -56,7 +56,7 @@ def fit_on_team(
     with Interrupts() as interrupts:
         interrupts.hold(saves=saves)
         try:
-            figures, settings, modes, outside, attributes = on_team(
+            figures, settings, modes, outside, attributes = on_ranks(
                 task, processes, device, work, timeout=timeout, trains=True, pending_signal=lambda: interrupts.pending
             )
         except (KeyboardInterrupt, SystemExit):

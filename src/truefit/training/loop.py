@@ -5,17 +5,17 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from truefit.batches.batch import Batch
 from truefit.core import randomness, tree
-from truefit.core.batch import Batch
 from truefit.core.errors import DataError, warn
 from truefit.core.modes import adopt_modes
 from truefit.core.randomness import RandomState
-from truefit.core.recipe.course import Position
-from truefit.core.recipe.steps import attached
 from truefit.data.source import Source
-from truefit.engine.engine import WHOLE, Engine
+from truefit.engine.runner import WHOLE, Runner
+from truefit.integrations.lightning.run_info import Position
 from truefit.memory.gauge import PeakMeter
-from truefit.planner.steward import Steward
+from truefit.planner.budget_guard import BudgetGuard
+from truefit.task import attached
 from truefit.training import supervised
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
@@ -37,8 +37,8 @@ class _Place:
 @dataclass
 class Loop:
     run: Run
-    engine: Engine
-    steward: Steward
+    engine: Runner
+    guard: BudgetGuard
     train: Source
     val: Source | None
     limits: Limits
@@ -65,7 +65,7 @@ class Loop:
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"], run.epoch)
-        restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.crew.rank == 0)
+        restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.mesh.rank == 0)
         modes = [state["modes"].get(name, mode) for name, mode in self._modes().items()]
         adopt_modes(list(run.model.modules()), modes)
         self._first_modes |= {name: not mode for name, mode in state["modes"].items()}  # so that they are saved again
@@ -82,7 +82,7 @@ class Loop:
             "lr": self.run.lr,
             "modes": {name: mode for name, mode in self._modes().items() if mode != self._first_modes.get(name)},
             "engine": self.engine.state_dict(),
-            "steward": self.steward.state_dict(),
+            "steward": self.guard.state_dict(),
             "place": asdict(self._place),
             "random": RandomState.capture(self.engine.device).to_dict(),
             "data": self.train.stream.state() if self.train.stateful else None,
@@ -155,7 +155,7 @@ class Loop:
     def _update(self, batch: Batch) -> None:
         run = self.run
         with attached(run.task):
-            loss = supervised.compute(self.engine, self.steward, batch)
+            loss = supervised.compute(self.engine, self.guard, batch)
         self._place.batch += 1
         if loss is None:
             if not self._skipped:
@@ -195,7 +195,7 @@ class Loop:
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
             limit = self.limits.val_batches
-            run.metrics = supervised.evaluate(self.engine, self.steward, self.val, limit, self.interrupts)
+            run.metrics = supervised.evaluate(self.engine, self.guard, self.val, limit, self.interrupts)
             self._place.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truefit.core.plan import Plan
-from truefit.core.task import Task
+from truefit.task import Task
 
 
 @dataclass(eq=False, repr=False)

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from truefit.checkpoint.encoding import Encoder
 from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
-from truefit.core.task import Task
 from truefit.data.marks import DataMarks
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
-from truefit.training.goal import Goal
+from truefit.engine.runner import Runner
+from truefit.task import Task
+from truefit.training.monitor import Monitor
 from truefit.training.run import Callback
 
 _SECONDS_BETWEEN_SAVES = 600
@@ -29,16 +29,16 @@ class Saver:
     def __init__(
         self,
         store: Store,
-        engine: Engine,
+        engine: Runner,
         identity: dict[str, Any],
         data: DataMarks,
         every: int | None,
-        goal: Goal,
+        monitor: Monitor,
         keep_best: int,
     ) -> None:
         self._store, self._engine, self._data, self._every = store, engine, data, every
         self._identity = identity | {"scheduler": engine.scheduler and type(engine.scheduler).__name__}
-        self._goal, self._keep_best = goal, keep_best
+        self._monitor, self._keep_best = monitor, keep_best
         self._best_scores: list[float] = []
         self._scored: tuple[int, float] | None = None
         self._saved_at, self._saved_step, self._improved = time.monotonic(), 0, False
@@ -48,10 +48,10 @@ class Saver:
         if (checkpoint := self._latest()) is None:
             return None
         saved = checkpoint.entry("saver")
-        if (then := saved.get("goal")) not in (None, self._goal.text):
+        if (then := saved.get("goal")) not in (None, self._monitor.text):
             raise CheckpointError(
                 f"The checkpoints up to {checkpoint.path} are ranked by best={then!r}, and cannot be compared with "
-                f"ones ranked by {self._goal.text!r}. Undo the change to resume, or use another run_dir."
+                f"ones ranked by {self._monitor.text!r}. Undo the change to resume, or use another run_dir."
             )
         if "marks" in saved and (difference := self._data.difference(saved["marks"])):  # earlier releases kept none
             raise CheckpointError(
@@ -64,7 +64,7 @@ class Saver:
         return state | {"path": checkpoint.path}
 
     def note_validation(self, metrics: dict[str, Any]) -> None:
-        scored = (self._engine.steps, self._goal.score(metrics))
+        scored = (self._engine.steps, self._monitor.score(metrics))
         if scored != self._scored:
             best = sorted([*self._best_scores, scored[1]])[: self._keep_best]
             self._improved, self._best_scores, self._scored = best != self._best_scores, best, scored
@@ -83,7 +83,7 @@ class Saver:
         own: dict[str, Any] = {"best_scores": self._best_scores, "scored": self._scored}
         own["marks"] = self._data.state_dict()
         if self._scored:
-            own["goal"] = self._goal.text
+            own["goal"] = self._monitor.text
         self._write(steps, self._contents(state | {"saver": own}), score if score != float("inf") else None)
         self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
 

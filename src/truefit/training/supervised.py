@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.errors import BudgetError
 from truefit.core.failures import is_out_of_memory
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
-from truefit.planner.steward import Steward
+from truefit.engine.runner import Runner
+from truefit.planner.budget_guard import BudgetGuard
 from truefit.training.interrupts import Interrupts
 
 
@@ -17,20 +17,20 @@ class _PlanChanged(BaseException):
     """Starts a validation again. It is no Exception, so that the Evaluator does not try to explain it."""
 
 
-def compute(engine: Engine, steward: Steward, batch: Batch) -> float | None:
-    """`Engine.compute` puts buffers and random state back when it fails, so the batch can simply be run again."""
-    steward.admit(batch)
+def compute(engine: Runner, guard: BudgetGuard, batch: Batch) -> float | None:
+    """`Runner.compute` puts buffers and random state back when it fails, so the batch can simply be run again."""
+    guard.admit(batch)
     while True:
         try:
             return engine.compute(batch)
         except Exception as error:
-            if not steward.can_recover_from(error):
+            if not guard.can_recover_from(error):
                 raise
             failure = _without_frames(error)
-        steward.recover(failure, batch.rows)
+        guard.recover(failure, batch.rows)
 
 
-def apply(engine: Engine) -> None:
+def apply(engine: Runner) -> None:
     try:
         engine.apply()
     except Exception as error:
@@ -43,7 +43,7 @@ def apply(engine: Engine) -> None:
 
 
 def evaluate(
-    engine: Engine, steward: Steward, source: Source, limit: int | None, interrupts: Interrupts | None = None
+    engine: Runner, guard: BudgetGuard, source: Source, limit: int | None, interrupts: Interrupts | None = None
 ) -> dict[str, Any]:
     rows, signals = 0, interrupts or Interrupts()
 
@@ -52,7 +52,7 @@ def evaluate(
         try:
             for batch in itertools.islice(source.batches(0), limit):
                 signals.check()
-                if steward.admit(batch, validation=True):
+                if guard.admit(batch, validation=True):
                     raise _PlanChanged
                 rows = batch.rows
                 yield batch
@@ -70,10 +70,10 @@ def evaluate(
         except _PlanChanged:
             continue
         except Exception as error:
-            if not rows or not steward.can_recover_from(error):
+            if not rows or not guard.can_recover_from(error):
                 raise
             failure = _without_frames(error)
-        steward.recover(failure, rows, validation=True)
+        guard.recover(failure, rows, validation=True)
 
 
 def _without_frames(error: Exception) -> Exception:

@@ -19,37 +19,36 @@ from truefit.core.errors import ConfigError, PlanError, warn
 from truefit.core.modes import modes_tried
 from truefit.core.placement import Follow, placed
 from truefit.core.plan import Plan, as_plan
-from truefit.core.recipe.course import Course, Position
-from truefit.core.recipe.steps import attached, following
 from truefit.core.state import gradients_aside, lazy_parameter, modules_of
-from truefit.core.task import Task, build_optimizer
 from truefit.data.marks import DataMarks
 from truefit.data.source import Source
 from truefit.data.streams import ready_to_send
-from truefit.engine.demand import Demand
-from truefit.engine.engine import Engine
+from truefit.distributed.launch import TIMEOUT, on_ranks
+from truefit.distributed.mesh import Mesh
+from truefit.distributed.rank_context import RankContext
 from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
+from truefit.engine.runner import Runner
+from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.gauge import PeakMeter
-from truefit.parallel.crew import Crew
-from truefit.parallel.launch import TIMEOUT, on_team
-from truefit.parallel.seat import Seat
-from truefit.planner.steward import Steward
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.budget_guard import BudgetGuard
+from truefit.task import Task, attached, build_optimizer, following
 from truefit.training import supervised
 from truefit.training.adapter_watch import AdapterWatch
 from truefit.training.callbacks import EarlyStopping
-from truefit.training.goal import Goal, require_validation
-from truefit.training.inputs import Inputs, course_of, run_length
+from truefit.training.inputs import Inputs, run_info_of, run_length
 from truefit.training.journal import Journal
-from truefit.training.launching import fit_on_team
+from truefit.training.launching import fit_on_ranks
 from truefit.training.limits import Limits, batch_limit, check_batch_limit
 from truefit.training.logs import MetricsLog
 from truefit.training.loop import Loop
-from truefit.training.post import CannotSpread, Post, RankPost
+from truefit.training.monitor import Monitor, require_validation
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
 from truefit.training.run_report.files import METRICS
 from truefit.training.saving import Saver, identity_of
+from truefit.training.strategy import CannotSpread, DistributedStrategy, Strategy
 from truefit.training.tuning.tuner import Tuner
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -108,7 +107,7 @@ class Trainer:
         if checkpoint_every is not None and run_dir is None:
             raise ConfigError("checkpoint_every has nowhere to save. Give the Trainer a run_dir.")
         self._keep = whole_number("keep_last", keep_last), whole_number("keep_best", keep_best, least=0)
-        self._goal = Goal(best)
+        self._monitor = Monitor(best)
         self.validate_every = optional_whole_number("validate_every", validate_every)
         self.limit_train_batches = check_batch_limit("limit_train_batches", limit_train_batches)
         self.limit_val_batches = check_batch_limit("limit_val_batches", limit_val_batches)
@@ -182,19 +181,19 @@ class Trainer:
             ready_to_send(task)
             worker = self._for_workers()
             try:
-                self._run = fit_on_team(
+                self._run = fit_on_ranks(
                     task,
                     processes,
                     self.device,
                     self.worker_timeout,
                     self.callbacks,
-                    lambda seat: worker._fit(task, worker._post(seat, plan)),
+                    lambda context: worker._fit(task, worker._strategy(context, plan)),
                     saves=self.run_dir is not None,
                 )
                 return self._run
             except CannotSpread as cause:
                 warn(str(cause))
-        return self._fit(task, Post(self.device, plan))
+        return self._fit(task, Strategy(self.device, plan))
 
     def evaluate(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> dict[str, Any]:
         """The loss and the metrics on the Task's validation data."""
@@ -207,52 +206,52 @@ class Trainer:
             ready_to_send(task)
             worker = self._for_workers()
             try:
-                return on_team(
+                return on_ranks(
                     task,
                     processes,
                     self.device,
-                    lambda seat: worker._evaluate(task, worker._post(seat, plan), position),
+                    lambda context: worker._evaluate(task, worker._strategy(context, plan), position),
                     timeout=self.worker_timeout,
                 )
             except CannotSpread as cause:
                 warn(str(cause))
-        return self._evaluate(task, Post(self.device, plan), position)
+        return self._evaluate(task, Strategy(self.device, plan), position)
 
-    def _fit(self, task: Task, post: Post) -> Run:
+    def _fit(self, task: Task, strategy: Strategy) -> Run:
         train, val = Source(task), self._validation_source(task)
-        limits, course = self._limits(task, train, val), self._course(task)
+        limits, run_info = self._limits(task, train, val), self._run_info(task)
         with ExitStack() as stack:
-            interrupts = stack.enter_context(post.interrupts())
-            stack.enter_context(following(task, course))
-            meter, crew, plan, follow = _enter_device(stack, task, post, [train] if val is None else [train, val])
+            interrupts = stack.enter_context(strategy.interrupts())
+            stack.enter_context(following(task, run_info))
+            meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train] if val is None else [train, val])
             optimizer = follow(build_optimizer(task))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
-            engine = Engine(task, plan, post.device, lambda: limits.total_steps(train), optimizer, crew)
+            engine = Runner(task, plan, strategy.device, lambda: limits.total_steps(train), optimizer, mesh)
             stack.callback(engine.gradients.clear)
-            saver = self._saver(stack, post, engine, identity, train)
-            steward = self._steward(stack, engine, {train: limits.train_batches, val: limits.val_batches})
+            saver = self._saver(stack, strategy, engine, identity, train)
+            guard = self._guard(stack, engine, {train: limits.train_batches, val: limits.val_batches})
             meter.count_workers = any(source.workers for source in (train, val) if source)
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
-            display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), crew.rank)))
+            display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), mesh.rank)))
             journal = Journal(run, engine)
-            steward.on_change = journal.note_plan
-            hooks = post.hooks([*self._own_callbacks(task), journal, *self.callbacks])
-            loop = Loop(run, engine, steward, train, val, limits, hooks, display, meter, interrupts, saver)
-            course.position = loop.position
+            guard.on_change = journal.note_plan
+            hooks = strategy.hooks([*self._own_callbacks(task), journal, *self.callbacks])
+            loop = Loop(run, engine, guard, train, val, limits, hooks, display, meter, interrupts, saver)
+            run_info.position = loop.position
 
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
             done = saved["engine"]["steps"] if saved else 0
             stack.enter_context(journal.of_start(done, steps, train.batch_size, parse_memory(self.memory)))
             to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - done
             with attached(task):
-                choice = post.adopt(steward, to_go, saved and saved["steward"])
+                choice = strategy.adopt(guard, to_go, saved and saved["steward"])
             if saved:
                 loop.load_state_dict(saved)
                 display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
             del saved
-            stack.enter_context(unsynced([task.metrics, *self.callbacks] if crew.size > 1 else []))
+            stack.enter_context(unsynced([task.metrics, *self.callbacks] if mesh.size > 1 else []))
             loop.start(stack)
-            choice = steward.reconsider(choice) if self.callbacks else choice  # they may have taken memory
+            choice = guard.reconsider(choice) if self.callbacks else choice  # they may have taken memory
             meter.count_workers |= engine.plan.prefetch
             run.expected_memory = choice.footprint.total if choice.footprint else None
             journal.note_plan(choice)
@@ -265,18 +264,18 @@ class Trainer:
         display.finished(run)
         return run
 
-    def _evaluate(self, task: Task, post: Post, position: Position | None) -> dict[str, Any]:
-        val, course = Source(task, validation=True), self._course(task)
+    def _evaluate(self, task: Task, strategy: Strategy, position: Position | None) -> dict[str, Any]:
+        val, run_info = Source(task, validation=True), self._run_info(task)
         limit = batch_limit(self.limit_val_batches, val)
         if position is not None:
-            course.position = lambda: position
-        with following(task, course), ExitStack() as stack:
-            _, crew, plan, _ = _enter_device(stack, task, post, [val])
+            run_info.position = lambda: position
+        with following(task, run_info), ExitStack() as stack:
+            _, mesh, plan, _ = _enter_device(stack, task, strategy, [val])
             stack.enter_context(gradients_aside(task.model.parameters()))
-            engine = Engine.for_evaluation(task, plan, post.device, crew)
-            steward = self._steward(stack, engine, {val: limit})
-            post.adopt(steward, 0)
-            return supervised.evaluate(engine, steward, val, limit)
+            engine = Runner.for_evaluation(task, plan, strategy.device, mesh)
+            guard = self._guard(stack, engine, {val: limit})
+            strategy.adopt(guard, 0)
+            return supervised.evaluate(engine, guard, val, limit)
 
     def _processes(self, plan: Plan | None) -> int:
         if plan is None:
@@ -291,28 +290,30 @@ class Trainer:
         trainer._run, trainer._inputs = None, Inputs()
         return trainer
 
-    def _post(self, seat: Seat, plan: Plan | None) -> Post:
-        return RankPost(seat.team.device, plan, seat, parse_memory(self.memory), self.run_dir)
+    def _strategy(self, context: RankContext, plan: Plan | None) -> Strategy:
+        return DistributedStrategy(context.world.device, plan, context, parse_memory(self.memory), self.run_dir)
 
     def _stops_early(self) -> bool:
         return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
 
     def _saver(
-        self, stack: ExitStack, post: Post, engine: Engine, identity: dict[str, Any], train: Source
+        self, stack: ExitStack, strategy: Strategy, engine: Runner, identity: dict[str, Any], train: Source
     ) -> Saver | None:
         if self.run_dir is None:
             return None
         keep_frozen = not base_can_be_rebuilt(engine.task.model)
         store = Store(self.run_dir, keep_last=self._keep[0], keep_best=self._keep[1], keep_frozen=keep_frozen)
-        post.lock(stack, store)
-        return post.saver(store, engine, identity, DataMarks(train), self.checkpoint_every, self._goal, self._keep[1])
+        strategy.lock(stack, store)
+        return strategy.saver(
+            store, engine, identity, DataMarks(train), self.checkpoint_every, self._monitor, self._keep[1]
+        )
 
-    def _steward(self, stack: ExitStack, engine: Engine, limits: dict[Source | None, int | None]) -> Steward:
-        steward = stack.enter_context(closing(Steward(engine, parse_memory(self.memory))))
+    def _guard(self, stack: ExitStack, engine: Runner, limits: dict[Source | None, int | None]) -> BudgetGuard:
+        guard = stack.enter_context(closing(BudgetGuard(engine, parse_memory(self.memory))))
         for source, limit in limits.items():
             if source is not None:
-                steward.watch(stack.enter_context(closing(source)), limit or None)
-        return steward
+                guard.watch(stack.enter_context(closing(source)), limit or None)
+        return guard
 
     def _own_callbacks(self, task: Task) -> Iterator[Callback]:
         if self.run_dir is not None:
@@ -323,8 +324,8 @@ class Trainer:
     def _validation_source(self, task: Task) -> Source | None:
         return None if task.val_data is None or self.limit_val_batches == 0 else Source(task, validation=True)
 
-    def _course(self, task: Task) -> Course:
-        return course_of(task, self.max_epochs, self.max_steps, self.limit_train_batches)
+    def _run_info(self, task: Task) -> RunInfo:
+        return run_info_of(task, self.max_epochs, self.max_steps, self.limit_train_batches)
 
     def _limits(self, task: Task, train: Source, val: Source | None) -> Limits:
         epochs, steps = run_length(task, self.max_epochs, self.max_steps)
@@ -333,18 +334,18 @@ class Trainer:
 
 
 def _enter_device(
-    stack: ExitStack, task: Task, post: Post, sources: list[Source]
-) -> tuple[PeakMeter, Crew, Plan, Follow]:
+    stack: ExitStack, task: Task, strategy: Strategy, sources: list[Source]
+) -> tuple[PeakMeter, Mesh, Plan, Follow]:
     """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
-    meter = stack.enter_context(PeakMeter(post.device))
-    stack.enter_context(randomness.aside(post.device))
-    crew, plan = post.join(stack, task, sources)
-    follow = stack.enter_context(placed(task, post.device))
-    randomness.seed_all(task.seed, post.device)
+    meter = stack.enter_context(PeakMeter(strategy.device))
+    stack.enter_context(randomness.aside(strategy.device))
+    mesh, plan = strategy.join(stack, task, sources)
+    follow = stack.enter_context(placed(task, strategy.device))
+    randomness.seed_all(task.seed, strategy.device)
     if lazy_parameter(task.model):
         with modes_tried(modules_of(task), [task.model], training=False), torch.no_grad():
-            Objective(task, post.device, None).run(Demand(sources[0].first()).stand_in(2))
-    return meter, crew, plan, follow
+            Objective(task, strategy.device, None).run(BatchShape(sources[0].first()).stand_in(2))
+    return meter, mesh, plan, follow
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

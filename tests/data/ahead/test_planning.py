@@ -10,7 +10,7 @@ import pytest
 from tests.data.ahead.toys import Made
 from tests.support import make_task, points
 from truefit.data import pages
-from truefit.engine import forecast
+from truefit.planner import forecast
 from truefit.planner.levers import loading
 from truefit.planner.search import explain_plan
 

@@ -124,9 +124,9 @@ def test_a_folder_of_texts(texts, tmp_path):
     for name, content in (files | {".git/x.txt": b"\0", "__MACOSX/x.txt": b"\0", "._b.txt": b"\0"}).items():
         (tmp_path / "texts" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "texts" / name).write_bytes(content)
-    pieces = texts("texts")
-    assert "".join(piece or "|" for piece in pieces) == f"first\n|{long.rstrip()}\n|"
-    assert all(piece[0].isspace() for piece in pieces[pieces.index(None) + 2 : -1])
+    chunks = texts("texts")
+    assert "".join(chunk or "|" for chunk in chunks) == f"first\n|{long.rstrip()}\n|"
+    assert all(chunk[0].isspace() for chunk in chunks[chunks.index(None) + 2 : -1])
     (tmp_path / "texts/a/loop").symlink_to(tmp_path / "texts")
     with pytest.raises(DataError, match="loop is a link to a folder that holds it"):
         texts("texts")

@@ -15,7 +15,7 @@ from truefit.core import torch_private, tree
 from truefit.core.errors import CannotChunk, warn
 from truefit.core.state import identical
 from truefit.engine.head import chunks
-from truefit.engine.split.rows import plain_name
+from truefit.engine.tracing.rows import plain_name
 
 _FACTS = frozenset(
     [

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from truefit.batches.batch import Batch
 from truefit.core import rounding
-from truefit.core.batch import Batch
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
-from truefit.engine.engine import Engine
-from truefit.engine.forecast import Forecast
-from truefit.engine.probes import trial
+from truefit.engine.microbatch.self_check import errors_between, sketches_of
 from truefit.engine.quiet import Quiet
-from truefit.engine.split.check import errors_between, sketches_of
+from truefit.engine.runner import Runner
 from truefit.memory import heap
 from truefit.planner import speed
 from truefit.planner.choice import Option
+from truefit.planner.forecast import Forecast
+from truefit.planner.probes import trial
 
 _WORTH_MEASURING_SECONDS = 0.5  # for the whole run
 _SECONDS_FOR_A_TIMING = 0.02
@@ -29,7 +29,7 @@ _CHECK_ROWS = 3
 class Bench:
     """`batch` is one of the training data, and the run has `steps` updates."""
 
-    engine: Engine
+    engine: Runner
     forecast: Forecast
     batch: Batch
     steps: int
@@ -38,7 +38,7 @@ class Bench:
         return self.steps * option.seconds >= _WORTH_MEASURING_SECONDS
 
     def can_afford_timing(self, option: Option, rounds: int = _ROUNDS) -> bool:
-        share = self.batch.pieces(option.plan)[0].rows / self.batch.rows
+        share = self.batch.micro_batches(option.plan)[0].rows / self.batch.rows
         return 2 * rounds * (_passes(option) + 1) * share <= _SHARE_OF_THE_RUN * self.steps
 
     def gain(self, option: Option, plan: Plan) -> float:
@@ -65,16 +65,20 @@ class Bench:
             return False
 
     def _agree(self, plain: Plan, plan: Plan) -> bool:
-        piece, sketches = self.batch.pieces(plain)[0], []
-        sample = piece.split(_CHECK_ROWS)[0] if not any(d.uncuttable for d in self.forecast.demands) else piece
+        micro_batch, sketches = self.batch.micro_batches(plain)[0], []
+        sample = (
+            micro_batch.split(_CHECK_ROWS)[0]
+            if not any(d.uncuttable for d in self.forecast.batch_shapes)
+            else micro_batch
+        )
         for each in (plain, plan):
             twin = self.engine.twin(each)
             with trial(twin), weights_guarded(twin.task.model), Quiet() as quiet:
                 while not twin.rehearse(sample, audit=False):
                     twin.gradients.clear()
-                sketches.append(sketches_of(0.0, twin.gradients, twin.crew))
+                sketches.append(sketches_of(0.0, twin.gradients, twin.mesh))
         # In another layout, the draws of a whole batch would fall on other elements.
-        if quiet.silenced and plan.channels_last != plain.channels_last and piece.rows == self.batch.rows:
+        if quiet.silenced and plan.channels_last != plain.channels_last and micro_batch.rows == self.batch.rows:
             return False
         allowed = rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes))
         return max(errors_between(*sketches).values()) <= allowed

@@ -12,13 +12,15 @@ _LEAST_SHARE = 0.03  # of a pass's peak, that the logits take
 
 def has_a_wide_head(bench: Bench) -> bool:
     head = find_head(bench.engine.task.model)
-    return head is not None and head.out_features >= _FEWEST_CLASSES and not bench.forecast.two_passes
+    return head is not None and head.out_features >= _FEWEST_CLASSES and not bench.forecast.caches_gradients
 
 
 def gain_from_chunks(bench: Bench, best: Option) -> float:
-    """On the same pieces. 0 if the logits are too small to matter, the run too short to time, or the check fails."""
-    demand = bench.forecast.largest()
-    trace = bench.forecast.trace(demand, best.plan, min(best.plan.micro_batch or demand.rows, demand.rows))
+    """On the same split. 0 if the logits are too small to matter, the run too short to time, or the check fails."""
+    batch_shape = bench.forecast.largest()
+    trace = bench.forecast.trace(
+        batch_shape, best.plan, min(best.plan.micro_batch or batch_shape.rows, batch_shape.rows)
+    )
     if trace is None or not (bench.is_long(best) and bench.can_afford_timing(best)):
         return 0
     if 0 < trace.output[0] < _LEAST_SHARE * trace.peak():

@@ -8,12 +8,12 @@ import torch
 from truefit.core import rounding, tf32, torch_private
 from truefit.core.devices import PRECISIONS, synchronize
 from truefit.core.state import weights_guarded
-from truefit.engine.engine import Engine
-from truefit.engine.probes import trial
-from truefit.engine.split.check import Sketches, errors_between, sketches_of
+from truefit.engine.microbatch.self_check import Sketches, errors_between, sketches_of
+from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
+from truefit.planner.probes import trial
 
 _SHORTEST_RUN_SECONDS = 1200  # a tenth of which is what compiling may well take
 _FEWEST_STEPS = 100
@@ -23,7 +23,7 @@ _SECONDS_FOR_A_TIMING, _FEWEST_PASSES = 0.2, 2
 
 
 def compiled(bench: Bench, best: Option) -> Option | None:
-    if not (_is_long(bench, best) and _takes_one_course(bench, best) and _has_the_means(bench, best)):
+    if not (_is_long(bench, best) and _is_static(bench, best) and _has_the_means(bench, best)):
         return None
     plan, engine = replace(best.plan, compile=True), bench.engine
     try:
@@ -57,8 +57,8 @@ def _is_long(bench: Bench, best: Option) -> bool:
     return bench.steps >= _FEWEST_STEPS and bench.steps * best.seconds >= _SHORTEST_RUN_SECONDS
 
 
-def _takes_one_course(bench: Bench, best: Option) -> bool:
-    """Pieces are watched, and so not compiled. A module's own step may read the step's number."""
+def _is_static(bench: Bench, best: Option) -> bool:
+    """Micro-batches are watched, and so not compiled. A module's own step may read the step's number."""
     whole = not bench.batch.is_split_by(best.plan)
     return whole and bench.forecast.rows_are_alike and bench.engine.task.recipe is None
 
@@ -70,14 +70,14 @@ def _has_the_means(bench: Bench, best: Option) -> bool:
     return room and torch_private.has_cpp_compiler()
 
 
-def _gradients(engine: Engine, bench: Bench) -> Sketches:
+def _gradients(engine: Runner, bench: Bench) -> Sketches:
     """Of the whole batch. Compiled code draws the same random numbers, so they stay on."""
     with trial(engine):
         loss = engine.compute(bench.batch)
-        return sketches_of(loss, engine.gradients, engine.crew)
+        return sketches_of(loss, engine.gradients, engine.mesh)
 
 
-def _seconds(engine: Engine, bench: Bench) -> float:
+def _seconds(engine: Runner, bench: Bench) -> float:
     """The passes follow each other with no state put back, as those of a run do."""
     times: list[float] = []
     engine.steps = 2  # the next is no update at which it checks itself

@@ -8,7 +8,7 @@ from torch import nn
 
 from truefit.core.devices import synchronize
 from truefit.engine import kernels
-from truefit.engine.engine import Engine
+from truefit.engine.runner import Runner
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
 
@@ -33,12 +33,14 @@ def other_convolutions(bench: Bench, best: Option) -> Option | None:
 
 
 def _are_small(bench: Bench, best: Option) -> bool:
-    demand = bench.forecast.largest()
-    trace = bench.forecast.trace(demand, best.plan, min(best.plan.micro_batch or demand.rows, demand.rows))
+    batch_shape = bench.forecast.largest()
+    trace = bench.forecast.trace(
+        batch_shape, best.plan, min(best.plan.micro_batch or batch_shape.rows, batch_shape.rows)
+    )
     return bench.engine.device.type == "cpu" and trace is not None and trace.flops.max() < _SMALL_PRODUCT
 
 
-def fused(engine: Engine, best: Option) -> Option | None:
+def fused(engine: Runner, best: Option) -> Option | None:
     """It times a twin of the optimizer on a few small tensors, and stretches the gain to the real ones."""
     optimizer = engine.optimizer
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]

@@ -14,10 +14,10 @@ from truefit.core.state import weights_guarded
 from truefit.data.digests import same_data
 from truefit.data.forked import ForkedLoader
 from truefit.data.source import Source
-from truefit.engine.probes import trial
 from truefit.memory import heap
 from truefit.planner.choice import Option
 from truefit.planner.levers.bench import Bench
+from truefit.planner.probes import trial
 
 _WORTH_LOADING_AHEAD = 1.15  # few rounds are timed, and busy cores make them uneven
 _LEAST_LOAD_SECONDS = 0.001  # receiving a batch takes a good part of that
@@ -56,12 +56,12 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
     if (state := source.reader.fingerprint()) is None:
         return 0
     start = time.perf_counter() - started  # what each epoch takes to start its fork
-    engine, pieces = bench.engine.twin(plan), bench.batch.pieces(plan)
+    engine, micro_batches = bench.engine.twin(plan), bench.batch.micro_batches(plan)
     epoch = min(source.length() or bench.steps, bench.steps)
 
     def update() -> None:
-        for piece in pieces:
-            engine.rehearse(piece, watched=len(pieces) > 1, audit=False)
+        for micro_batch in micro_batches:
+            engine.rehearse(micro_batch, watched=len(micro_batches) > 1, audit=False)
         engine.gradients.clear()
         synchronize(engine.device)
 
@@ -74,7 +74,7 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
 
     with trial(engine), heap.set_to(engine.device, plan.heap):
         with weights_guarded(engine.task.model) as written:
-            engine.rehearse(pieces[0], watched=len(pieces) > 1)
+            engine.rehearse(micro_batches[0], watched=len(micro_batches) > 1)
             if written:  # unguarded passes would leave a trace
                 return 0
         engine.gradients.clear()

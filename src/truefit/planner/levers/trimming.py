@@ -1,9 +1,9 @@
-"""Whether pieces are to leave out their padding."""
+"""Whether micro-batches are to leave out their padding."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truefit.core.padding import Padding
+from truefit.batches.padding import Padding
 from truefit.core.plan import Plan
 from truefit.planner import speed
 from truefit.planner.choice import Option
@@ -13,18 +13,23 @@ _WORTH_TRIMMING = 1.2
 
 
 def trimmed(bench: Bench, best: Option, options: Sequence[Option]) -> Option | None:
-    """A piece costs a fixed time, for its operators and the weights that they read, and a time for each byte."""
+    """A micro-batch costs a fixed time, for its operators and the weights that they read, and a time for each byte."""
     batch = bench.batch
     if bench.forecast.runs_twice or (padding := Padding.of(batch)) is None:
         return None
     found: list[Option] = []
-    cuts: dict[int, tuple[int, float]] = {}  # by the size of a piece: how many there are, and the bytes that are left
+    cuts: dict[
+        int, tuple[int, float]
+    ] = {}  # by the size of a micro-batch: how many there are, and the bytes that are left
     for option in options:
         plan, size = option.plan, option.plan.micro_batch or batch.rows
         if option.fits and plan.exact and plan.check_rows != 1 and size < batch.rows:
             if size not in cuts:
-                pieces = padding.pieces(batch, size)
-                cuts[size] = len(pieces), sum(sum(piece.sizes) for piece in pieces) / sum(batch.sizes)
+                micro_batches = padding.micro_batches(batch, size)
+                cuts[size] = (
+                    len(micro_batches),
+                    sum(sum(micro_batch.sizes) for micro_batch in micro_batches) / sum(batch.sizes),
+                )
             (count, share), fixed = cuts[size], _fixed_seconds(bench, plan)
             seconds = count * fixed + share * (option.seconds - fixed * bench.forecast.largest().rows / size)
             found.append(replace(option, plan=replace(plan, trim=True), seconds=seconds, measured=False))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from truefit.core.task import Task
 from truefit.optim import warmup_cosine
 from truefit.recipes.finetune.samples import Part
 from truefit.recipes.finetune.settings import Settings
+from truefit.task import Task
 
 _FULL_RATE, _LORA_RATE, _HEAD_RATE = 5e-5, 5e-4, 1e-3
 _ENOUGH_UPDATES = 100

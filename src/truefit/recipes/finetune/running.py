@@ -16,7 +16,6 @@ from truefit.core import randomness
 from truefit.core.arguments import counted
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError
-from truefit.core.task import Task
 from truefit.memory import heap
 from truefit.planner.search import find_plan
 from truefit.recipes.finetune.export import ADAPTER, MODEL, export
@@ -27,6 +26,7 @@ from truefit.recipes.finetune.pretrained import quietly
 from truefit.recipes.finetune.record import earlier_scores, write_record, write_skipped
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import listed, say, shown
+from truefit.task import Task
 from truefit.training.run import Callback, Run
 from truefit.training.trainer import Trainer
 

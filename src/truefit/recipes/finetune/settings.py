@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from truefit.core.arguments import parse_memory
 from truefit.core.errors import ConfigError, DataError
-from truefit.recipes.finetune.text_files import MOST_NESTING, pieces_of
+from truefit.recipes.finetune.text_files import MOST_NESTING, chunks_of
 from truefit.recipes.finetune.wording import cause_of, nearest, quoted, shown
 
 _LONGEST_FILE = 100_000
@@ -141,8 +141,8 @@ def _read_config(path: Path, kind: type[Settings]) -> tuple[dict[str, Any], dict
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     text = ""
     try:
-        for piece in pieces_of(path, "utf-8", "Save it as UTF-8."):
-            if len(text := text + piece) > _LONGEST_FILE:
+        for chunk in chunks_of(path, "utf-8", "Save it as UTF-8."):
+            if len(text := text + chunk) > _LONGEST_FILE:
                 raise ConfigError(f"{shown(path)} has over {_LONGEST_FILE:,} characters. --config takes settings.")
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):

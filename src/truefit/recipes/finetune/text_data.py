@@ -14,7 +14,7 @@ from truefit.recipes.finetune.folders import entries_of, files_in, parts_of, rol
 from truefit.recipes.finetune.intake import BadSample, Intake
 from truefit.recipes.finetune.samples import Samples
 from truefit.recipes.finetune.settings import TextSettings
-from truefit.recipes.finetune.text_files import pieces_of, place
+from truefit.recipes.finetune.text_files import chunks_of, place
 from truefit.recipes.finetune.wording import listed, nearest, quoted, say, shown
 
 _PROSE = (".txt", ".text", ".md", ".markdown", ".rst")
@@ -65,7 +65,7 @@ class TextData:
         tables.refuse_other_formats(file)
         suffix, encoding = file.suffix.lower(), self._settings.encoding
         # Rows also come under the name of a text file: a spreadsheet saves a table with tabs that way.
-        start = "" if suffix in (*tables.TABLES, *tables.JSON_LINES) else next(pieces_of(file, encoding), "")
+        start = "" if suffix in (*tables.TABLES, *tables.JSON_LINES) else next(chunks_of(file, encoding), "")
         may_be_table = self._settings.label_column or re.search("label|completion", start, re.IGNORECASE)
         if suffix in tables.JSON_LINES or _JSON_ROW.match(start):
             self._read_rows(tables.json_rows(file, encoding, self._intake))
@@ -101,10 +101,10 @@ class TextData:
         if self._settings.label_column:
             raise DataError(f"{shown(file)} has no header with the column of --label-column. Give a CSV or JSONL file.")
         last = ""
-        for piece in pieces_of(file, self._settings.encoding):
+        for chunk in chunks_of(file, self._settings.encoding):
             if last:
                 self._add("", last)
-            last = piece if last else piece.lstrip()
+            last = chunk if last else chunk.lstrip()
         if last:  # blank lines at either end make no difference
             self._require_one_kind(Kind.PROSE, shown(file), DataError)
             self._add("", last.rstrip() + "\n")

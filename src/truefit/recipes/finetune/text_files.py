@@ -1,4 +1,4 @@
-"""Turning a file into text, a bounded piece at a time."""
+"""Turning a file into text, a bounded chunk at a time."""
 
 import codecs
 import re
@@ -14,7 +14,7 @@ LONGEST_LINE = 10_000_000
 MOST_NESTING = 64
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as with --encoding cp1252 for a file from Western Windows."
 
-_PIECE = 16_384
+_CHUNK = 16_384
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -51,11 +51,11 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
 
 
-def pieces_of(path: Path, encoding: str, remedy: str = NAME_THE_ENCODING) -> Iterator[str]:
-    """The whole text, cut where a word ends, so that the pieces have the tokens of the whole."""
+def chunks_of(path: Path, encoding: str, remedy: str = NAME_THE_ENCODING) -> Iterator[str]:
+    """The whole text, cut where a word ends, so that the chunks have the tokens of the whole."""
     line, rest = 1, ""
     with _opened(path, encoding) as file:
-        while read := file.read(_PIECE):
+        while read := file.read(_CHUNK):
             if found := _NOT_TEXT.search(read):
                 line += read.count("\n", 0, found.start())
                 raise DataError(f"{place(path, line)}: {not_text(found[0])}. {remedy}")

@@ -105,10 +105,10 @@ def _blocks(
 ) -> tuple[tuple[Indices, Indices], Callable[[int], _Row]]:
     """All files are one stream, cut into blocks. A short text gets shorter ones, so that some can be held out."""
     boundary, at_start = None, True
-    for index, (_, piece) in enumerate(data):
+    for index, (_, chunk) in enumerate(data):
         boundary = tokens.count if index == data.samples.validation_from else boundary
-        tokens.add(encoder.closing if piece is None else encoder.opening * at_start + encoder.plain(piece), [])
-        at_start = piece is None
+        tokens.add(encoder.closing if chunk is None else encoder.opening * at_start + encoder.plain(chunk), [])
+        at_start = chunk is None
     total = tokens.count
     training = total if boundary is None else boundary
     length = min(length, max(math.ceil(training / _LEAST_BLOCKS), 2))

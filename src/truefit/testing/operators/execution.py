@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
+from truefit.batches.batch import Batch
 from truefit.core import torch_private
-from truefit.core.batch import Batch
 from truefit.core.devices import autocast
 from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
+from truefit.engine.activation_checkpoint import ActivationCheckpointing
 from truefit.engine.compiling import Compiler
-from truefit.engine.recompute import Recomputer
 from truefit.testing.operators.subject import Subject
 from truefit.testing.operators.values import named_tensors, with_tensors
 
@@ -27,7 +27,7 @@ class Execution:
         if plan.layers_per_stage or plan.replicas > 1 or plan.shard:
             raise PlanError(f"op_harness runs in one process, and {plan} needs more. Put op in a Task and verify that.")
         self._subject, self._plan, self._device = subject.to(device), plan, device
-        self.recomputer = Recomputer(subject, device, keeps_state=False)
+        self.recomputer = ActivationCheckpointing(subject, device, keeps_state=False)
         self.recomputer.choose(plan.recompute, whole=plan.recompute is True)
         in_blocks = plan.recompute and plan.recompute is not True
         compiled = list(find_blocks(subject).values()) if in_blocks else [subject]
@@ -50,8 +50,8 @@ class Execution:
         with autocast(self._device, self._plan.precision):
             if self._plan.micro_batch is None:
                 return self._subject(*inputs)
-            pieces = Batch({"inputs": dict(enumerate(inputs))}).split(self._plan.micro_batch)
-            outputs = [self._subject(*piece.data["inputs"].values()) for piece in pieces]
+            micro_batches = Batch({"inputs": dict(enumerate(inputs))}).split(self._plan.micro_batch)
+            outputs = [self._subject(*micro_batch.data["inputs"].values()) for micro_batch in micro_batches]
         return outputs[0] if len(outputs) == 1 else _joined(outputs)
 
 

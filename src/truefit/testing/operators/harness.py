@@ -69,7 +69,9 @@ def op_harness(
         second = original if candidate is None else _prepared(candidate, inputs, inference, seed)
         plain = Plan(precision=plan.precision)
         trial, expected = _plain_run(Trial(original, inputs, frozenset(), inference, seed), plain)
-        if expected.drew and (plan.micro_batch or device.type != "cpu"):  # pieces and other devices draw otherwise
+        if expected.drew and (
+            plan.micro_batch or device.type != "cpu"
+        ):  # micro-batches and other devices draw otherwise
             trial, expected = _plain_run(replace(trial, quiet=True), plain)
         epsilon = _epsilon(expected, plan, tf32.may_run(device, op.modules() if isinstance(op, nn.Module) else None))
         tolerance = tolerance or rounding.tolerance(epsilon)

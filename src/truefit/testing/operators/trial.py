@@ -12,8 +12,8 @@ from truefit.core import randomness
 from truefit.core.errors import ConfigError
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, identical
+from truefit.engine.activation_checkpoint import InputChanged
 from truefit.engine.quiet import Quiet
-from truefit.engine.recompute import InputChanged
 from truefit.testing.operators.execution import Execution
 from truefit.testing.operators.pairing import paired
 from truefit.testing.operators.subject import Subject

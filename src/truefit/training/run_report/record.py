@@ -12,7 +12,7 @@ from truefit.training.run_report.markup import Content, Html, badge, section, ta
 from truefit.training.run_report.words import duration, moment, outcome_badge
 
 _CHECKS = {
-    "split": "A few rows give the same gradients whole and in unequal pieces",
+    "split": "A few rows give the same gradients whole and in unequal micro-batches",
     "recomputation": "Each recomputed block gives the same output again",
 }
 

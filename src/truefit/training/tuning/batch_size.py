@@ -9,19 +9,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from truefit.batches.batch import Batch
 from truefit.core import randomness
 from truefit.core.arguments import format_bytes
-from truefit.core.batch import Batch
 from truefit.core.errors import BudgetError, ConfigError, TruefitWarning
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
-from truefit.core.recipe.course import Course
-from truefit.core.recipe.steps import attached
-from truefit.core.task import Task
 from truefit.data.source import Source
-from truefit.engine.forecast import is_surely_small
+from truefit.integrations.lightning.run_info import RunInfo
 from truefit.memory import gauge, heap
-from truefit.planner.steward import Steward
+from truefit.planner.budget_guard import BudgetGuard
+from truefit.planner.forecast import is_surely_small
+from truefit.task import Task, attached
 from truefit.training.tuning.rehearsal import Rehearsal, rehearsal
 
 _COPIES_WHILE_LOADING = 2  # the samples, and the batch made of them
@@ -75,11 +74,11 @@ class Trials:
         self._sample_bytes: float | None = None
         self.samples: int | None = None
 
-    def failure(self, task: Task, course: Course) -> str | None:
+    def failure(self, task: Task, run_info: RunInfo) -> str | None:
         """Why the Task's batch size is out of memory, or None. Any other error is raised."""
         self.samples = None
         heap.release(self._device)
-        with rehearsal(task, self._plan, self._device, course) as played:
+        with rehearsal(task, self._plan, self._device, run_info) as played:
             try:
                 self.samples = self._train(played)
                 return None
@@ -101,21 +100,21 @@ class Trials:
         self._sample_bytes = sum(first.sizes) / samples
         sure = not self._stated and is_surely_small(engine.task.model, first, self._budget)
         del first
-        with closing(Steward(engine, None if sure else self._budget)) as steward:
-            steward.watch(source)
+        with closing(BudgetGuard(engine, None if sure else self._budget)) as guard:
+            guard.watch(source)
             with attached(engine.task):
-                steward.choose(self._plan, self._steps)
+                guard.choose(self._plan, self._steps)
             with gauge.PeakMeter(self._device) as meter, closing(played.batches(full_only=True)) as batches:
                 while engine.steps < self._steps:
-                    self._update(played, steward, next(batches))
+                    self._update(played, guard, next(batches))
         if meter.peak > self._budget:
             raise BudgetError(f"It took {format_bytes(meter.peak)} of {format_bytes(self._budget)}.")
         return samples
 
-    def _update(self, played: Rehearsal, steward: Steward, batch: Batch) -> None:
+    def _update(self, played: Rehearsal, guard: BudgetGuard, batch: Batch) -> None:
         with attached(played.engine.task):
             with warnings.catch_warnings(action="ignore", category=TruefitWarning):
-                if steward.admit(batch):
+                if guard.admit(batch):
                     raise BudgetError(f"A batch of {format_bytes(sum(batch.sizes))} would need a tighter plan.")
             if played.engine.update(batch) is None:
                 played.skip()

@@ -12,16 +12,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truefit.core.batch import Batch
+from truefit.batches.batch import Batch
 from truefit.core.errors import DataError
 from truefit.core.plan import Plan
-from truefit.core.recipe.course import Course, Position
-from truefit.core.recipe.steps import following
 from truefit.core.state import gradients_aside, modules_of, untouched
-from truefit.core.task import Task, build_optimizer
 from truefit.data.source import Source
-from truefit.engine.engine import Engine
-from truefit.memory.shelf import Shelf
+from truefit.engine.runner import Runner
+from truefit.integrations.lightning.run_info import Position, RunInfo
+from truefit.memory.disk_copy import DiskCopy
+from truefit.task import Task, build_optimizer, following
 
 _MOST_SKIPPED = 1000
 
@@ -29,7 +28,7 @@ _MOST_SKIPPED = 1000
 class Rehearsal:
     """An Engine with no scheduler, and the training batches, epoch after epoch."""
 
-    def __init__(self, engine: Engine, source: Source) -> None:
+    def __init__(self, engine: Runner, source: Source) -> None:
         self.engine, self.source = engine, source
         self._epoch = self._batch = self._skipped = 0
 
@@ -60,26 +59,26 @@ class Rehearsal:
 
 
 @contextmanager
-def rehearsal(task: Task, plan: Plan, device: torch.device, course: Course) -> Iterator[Rehearsal]:
-    """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a Shelf."""
-    course = replace(course)
-    with untouched(task, device) as follow, following(task, course), ExitStack() as stack:
+def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[Rehearsal]:
+    """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a DiskCopy."""
+    run_info = replace(run_info)
+    with untouched(task, device) as follow, following(task, run_info), ExitStack() as stack:
         optimizer = follow(stack.enter_context(_optimizer_to_spend(task)))
-        engine = Engine(task, plan, device, optimizer=optimizer)
+        engine = Runner(task, plan, device, optimizer=optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
         weights = {str(number): parameter for number, parameter in enumerate(parameters)}
         stack.enter_context(gradients_aside(parameters))
-        stack.callback(_put_back, weights, Shelf(weights))
+        stack.callback(_put_back, weights, DiskCopy(weights))
         stack.callback(engine.gradients.clear)
         played = Rehearsal(engine, stack.enter_context(closing(Source(task))))
-        course.position = played.position
+        run_info.position = played.position
         yield played
 
 
-def _put_back(weights: dict[str, Tensor], shelf: Shelf) -> None:
+def _put_back(weights: dict[str, Tensor], on_disk: DiskCopy) -> None:
     for name, parameter in weights.items():
-        parameter.data.copy_(shelf[name])
+        parameter.data.copy_(on_disk[name])
 
 
 @contextmanager

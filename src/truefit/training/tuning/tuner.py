@@ -2,27 +2,39 @@
 
 import sys
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, Protocol
 
+import torch
 from torch.utils.data import DataLoader
 
 from truefit.core.arguments import flag, parse_memory, positive_number, whole_number
 from truefit.core.errors import ConfigError, warn
 from truefit.core.plan import Plan, as_plan
-from truefit.core.recipe.reading import with_new_loaders
-from truefit.core.recipe.steps import attached
-from truefit.core.task import Task
 from truefit.data.source import Source
+from truefit.integrations.lightning.reading import new_loaders
+from truefit.integrations.lightning.run_info import RunInfo
 from truefit.memory import heap
-from truefit.planner.steward import Steward
+from truefit.planner.budget_guard import BudgetGuard
+from truefit.task import Task, attached
+from truefit.training.inputs import Inputs
 from truefit.training.limits import batch_limit
 from truefit.training.tuning.batch_size import Trials, check_mode, search, training_samples
 from truefit.training.tuning.holders import Holders
 from truefit.training.tuning.rate import RateCurve, rates_between, sweep
 from truefit.training.tuning.rehearsal import rehearsal
 
-if TYPE_CHECKING:
-    from truefit.training.trainer import Trainer
+
+class _Trainer(Protocol):
+    """What a Tuner reads of a Trainer."""
+
+    memory: int | None
+    device: torch.device
+    limit_train_batches: int | float | None
+    progress: bool
+    _inputs: Inputs
+
+    def _run_info(self, task: Task) -> RunInfo: ...
 
 
 class Tuner:
@@ -31,9 +43,9 @@ class Tuner:
     `model` is a Task, or what `Task.of` takes. Apart from the setting that is asked for, no trace is left.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: _Trainer) -> None:
         self.trainer = trainer
-        self._inputs, self._course = trainer._inputs, trainer._course
+        self._inputs, self._run_info = trainer._inputs, trainer._run_info
 
     def scale_batch_size(
         self,
@@ -63,17 +75,17 @@ class Tuner:
                 "to write. Build the loader in train_dataloader, or keep its batch size and let find_plan fit it."
             )
         task = self._inputs.take(model, datamodule)
-        datamodule = trainer.datamodule
+        datamodule = self._inputs.datamodule
         holders = _size_holders(batch_arg_name, model, datamodule)
         trials = Trials(plan, steps, parse_memory(trainer.memory), trainer.device)
 
         def resized(size: int) -> Task:
             holders.write(size)
-            return task if task is model else with_new_loaders(task, datamodule)
+            return task if task is model else replace(task, **new_loaders(task.model, task.recipe, datamodule))
 
         def failure(size: int) -> str | None:
             tried = resized(size)
-            cause = trials.failure(tried, self._course(tried))
+            cause = trials.failure(tried, self._run_info(tried))
             if cause is None and most is None and Source(tried).batch_size == size > (trials.samples or size):
                 raise _DataEnded(trials.samples)
             other = f", though the loader gave batches of {trials.samples}" if trials.samples != size else ""
@@ -118,16 +130,16 @@ class Tuner:
         threshold = early_stop_threshold
         threshold = None if threshold is None else positive_number("early_stop_threshold", threshold)
         task = self._inputs.take(model, datamodule)
-        holders = _rate_holders(task, trainer.datamodule) if flag("update_attr", update_attr) else None
+        holders = _rate_holders(task, self._inputs.datamodule) if flag("update_attr", update_attr) else None
         with (
-            rehearsal(task, Plan() if plan is None else as_plan(plan), trainer.device, self._course(task)) as played,
-            closing(Steward(played.engine, parse_memory(trainer.memory))) as steward,
+            rehearsal(task, Plan() if plan is None else as_plan(plan), trainer.device, self._run_info(task)) as played,
+            closing(BudgetGuard(played.engine, parse_memory(trainer.memory))) as guard,
         ):
             limit = batch_limit(trainer.limit_train_batches, played.source) or None
-            steward.watch(played.source, limit)
+            guard.watch(played.source, limit)
             with attached(task):
-                self._say(steward.choose(plan, len(rates)).headline())
-            curve = RateCurve(mode, sweep(played, steward, rates, threshold, limit))
+                self._say(guard.choose(plan, len(rates)).headline())
+            curve = RateCurve(mode, sweep(played, guard, rates, threshold, limit))
         if (rate := curve.suggestion()) is None and holders is not None:
             warn(f"{curve} {holders.name} stays as it is.")
         elif rate is None:

@@ -1,0 +1,134 @@
+"""Sending a job to workers on this machine. The model's weights go apart, so that each reads only its own."""
+
+import io
+import marshal
+import pickle
+import types
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from truefit.core.absent import absent, set_values
+from truefit.core.errors import ConfigError, warn
+from truefit.core.torch_private import gradient_hooks
+from truefit.core.weight_files import Stored, locate, map_in
+from truefit.distributed.layout import is_divisible
+from truefit.distributed.local_weights import Trained, load_rest, require_plain_parameters
+from truefit.distributed.users_code import by_value, own_modules
+from truefit.task import Task
+
+_JOB = "job.pickle"
+_CANNOT_SEND = (TypeError, pickle.PicklingError, RuntimeError, AttributeError)
+
+
+def write_job(folder: Path, task: Task, job: Any) -> None:
+    """The folder is private to this user, and only the workers of this run read it."""
+    require_plain_parameters(task.model)
+    stored = locate(task.model, task.weights)
+    map_in(task.model, stored, parameters=False)
+    parameters = {name: p for name, p in task.model.named_parameters() if is_divisible(p) or p.is_meta}
+    apart = set(parameters.values())
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which tracebacks need
+                return marshal.loads, (marshal.dumps(value),)
+            if isinstance(value, nn.Parameter) and value in apart:
+                state = (vars(value), *gradient_hooks(value))
+                return _parameter, (tuple(value.shape), value.dtype, value.requires_grad), state, None, None, _set_state
+            return super().reducer_override(value)
+
+    module = types.ModuleType(__name__)
+    vars(module)["Pickler"] = Pickler
+    try:
+        stored = {
+            name: stored.get(name) or Stored.write(parameter, folder / f"start-{number}.safetensors")
+            for number, (name, parameter) in enumerate(parameters.items())
+        }
+        try:
+            with by_value(own_modules()):
+                torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+        except _CANNOT_SEND as error:
+            torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+            warn(
+                f"Your modules cannot be sent to the workers as they are ({error}), so each imports them afresh. It "
+                "does not see what has been done to their globals since, and has its own copy of any model among them."
+            )
+    except _CANNOT_SEND as error:
+        raise ConfigError(
+            f"The Task or a callback cannot be sent to the worker processes: {error}. Open files and connections on "
+            f"first use, and leave room for the model in {folder.parent}. Or start with torchrun, which sends nothing."
+        ) from error
+
+
+def read_job(folder: Path, device: torch.device) -> tuple[Task, dict[str, Stored], Any]:
+    """Tensors in it, such as a data set's, are mapped, so that the workers share their memory."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=device)
+
+    return torch.load(folder / _JOB, place, weights_only=False, mmap=True)
+
+
+def take_back(task: Task, parts: Sequence[Trained]) -> None:
+    parameters = dict(task.model.named_parameters())
+    for part in parts:
+        for name, stored in part.parameters.items():
+            if parameters[name].is_meta:
+                set_values(parameters[name], stored.mapped())
+            else:
+                with torch.no_grad():
+                    parameters[name].copy_(stored.mapped())
+        load_rest(task, part.rest)
+
+
+class Known:
+    """Objects that the launcher and its workers each have a copy of. In a result, one stands for the other."""
+
+    def __init__(self, task: Task) -> None:
+        self._objects = [task, task.train_data, task.val_data, *task.model.modules(), *task.model.parameters()]
+
+    def dumps(self, value: Any) -> bytes:
+        numbers = {id(known): number for number, known in enumerate(self._objects) if known is not None}
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: Any) -> int | None:
+                return numbers.get(id(value))
+
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is Tensor and (value.grad_fn is not None or value.device.type != "cpu"):
+                    return _as_is, (value.detach().cpu(),)
+                return super().reducer_override(value)
+
+        Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        objects = self._objects
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: Any) -> Any:
+                return objects[number]
+
+        return Unpickler(io.BytesIO(data)).load()
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _parameter(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(absent(shape, dtype, "cpu"), requires_grad)
+
+
+def _set_state(parameter: nn.Parameter, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
+    attributes, before, after = state
+    vars(parameter).update(attributes)
+    for hook in before:
+        parameter.register_hook(hook)
+    for hook in after:
+        parameter.register_post_accumulate_grad_hook(hook)

@@ -1,0 +1,88 @@
+"""Micro-batches without their padding, for as long as the check shows that it changes nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from truefit.batches.batch import Batch
+from truefit.batches.padding import Padding
+from truefit.core import tree
+from truefit.core.errors import PlanError, Unsplittable
+from truefit.core.failures import is_about_shapes
+from truefit.core.plan import Plan
+from truefit.engine.gradients import Gradients
+from truefit.engine.microbatch.accumulate import Accumulation
+from truefit.engine.microbatch.self_check import check
+from truefit.engine.microbatch.splitter import Splitter
+
+_SPARE = 8  # positions of padding that a repeated check keeps, which makes it far cheaper than the first
+_MOST_SAMPLES = 6
+
+
+class CannotTrim(PlanError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The padding cannot be trimmed: {cause}. Leave trim out.")
+        self.cause = cause
+
+
+def may_be_from_trimming(error: Exception) -> bool:
+    return isinstance(error, Unsplittable | AssertionError) or is_about_shapes(error)
+
+
+class Trimmer:
+    def __init__(self, plan: Plan, splitter: Splitter) -> None:
+        self._plan, self._splitter = plan, splitter
+        self._padding: Padding | None = None
+        self._widths: list[int] = []  # the widest that have been checked in full, for each tensor of a batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fills": self._padding and self._padding.fills, "widths": self._widths}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._padding, self._widths = Padding(state["fills"]) if state["fills"] else None, state["widths"]
+
+    def micro_batches(self, batch: Batch, gradients: Gradients, scale: float, *, due: bool) -> list[Batch] | None:
+        """Checked micro-batches, or None if this batch is to be split as it is."""
+        method, size = self._splitter.method, self._plan.micro_batch or batch.rows
+        if type(method) is not Accumulation or method.tolerant or self._splitter.calls:
+            raise CannotTrim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
+        widths = [tensor.shape[1] if tensor.ndim > 1 else 0 for tensor in tree.tensors(batch.data)]
+        alike = len(widths) == len(self._widths)
+        if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
+            return None
+        self._splitter.prove_if_due(batch, size, training=True)
+        # A model may change its ways beyond some length, as rotary embeddings that stretch do.
+        wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
+        if due or wider:
+            if not self._check(batch, padding, gradients, scale, in_full=wider):
+                return None
+            self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
+        self._splitter.compare_at_size(batch, size)
+        return padding.micro_batches(batch, size)
+
+    def _check(self, batch: Batch, padding: Padding, gradients: Gradients, scale: float, *, in_full: bool) -> bool:
+        try:
+            for sample in self._samples(batch, padding):
+                sample = sample if in_full else padding.trimmed(sample, spare=_SPARE)
+                if check(self._splitter.method, sample, 1, gradients, scale, padding.trimmed):
+                    self._splitter.checks += 1
+                    return True
+        except Exception as error:
+            if not may_be_from_trimming(error):
+                raise
+            cause = getattr(error, "cause", f"the model fails on shorter rows ({error})")
+        else:
+            return False
+        self._splitter.check_if_due(batch, batch.split(self._plan.micro_batch), gradients, scale)
+        raise CannotTrim(f"it changes the update: {cause.partition(', so the model')[0]}")
+
+    def _samples(self, batch: Batch, padding: Padding) -> Iterator[Batch]:
+        """A few rows that have padding in every sequence, from the middle lengths on."""
+        lengths, count = padding.lengths(batch), min(self._plan.check_rows or 3, 3)
+        padded = [row for row in range(batch.rows) if all(own[row] < width for width, own in lengths.items())]
+        padded.sort(key=lambda row: sum(own[row] for own in lengths.values()))
+        # A model that strides over positions loses the last one of an odd length.
+        odd = [row for row in padded if all(own[row] % 2 for own in lengths.values())] or padded
+        others = [row for row in range(batch.rows) if row not in padded]
+        for number in range(min(len(padded), _MOST_SAMPLES) if count > 1 else 0):
+            first, start = odd[(len(odd) // 3 + number) % len(odd)], (len(padded) // 3 + number * count) % len(padded)
+            yield batch.take(list(dict.fromkeys([first, *padded[start:], *padded[:start], *others]))[:count])

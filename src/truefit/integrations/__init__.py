@@ -1,0 +1,1 @@
+"""All that knows another library. Each is recognised by its objects, so none is imported."""

@@ -1,0 +1,1 @@
+"""PyTorch Geometric: batches of graphs, whose rows are whole graphs."""

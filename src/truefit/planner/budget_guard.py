@@ -1,0 +1,336 @@
+"""Keeping a run inside its budget: the first Plan, and a tighter one whenever that proves too loose."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from truefit.batches.batch import Batch
+from truefit.core.arguments import format_bytes
+from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, NeedsSplitCalls, Unsplittable, warn
+from truefit.core.failures import is_out_of_memory
+from truefit.core.plan import Plan, describe
+from truefit.core.randomness import CPU
+from truefit.core.state import untouched
+from truefit.data.source import Source
+from truefit.engine.microbatch.trimming import CannotTrim
+from truefit.engine.runner import Runner
+from truefit.memory import gauge, heap
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.choice import Choice
+from truefit.planner.forecast import Forecast, is_surely_small, workers_share
+from truefit.planner.planner import Planner
+from truefit.planner.shortfall import over_budget
+from truefit.planner.survey import survey
+
+_SAME_RUNTIME = 0.02  # of the budget: growth that the margin of a forecast covers
+
+
+class BudgetGuard:
+    """Owns the Engine's plan and the allocator's setting, until it is closed.
+
+    With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
+
+    Attributes:
+        on_change: told of each plan that is adopted in mid-run, with the cause as its reason.
+    """
+
+    def __init__(self, engine: Runner, memory: int | None, *, may_be_inexact: bool = False) -> None:
+        self._engine, self.has_stated_budget = engine, memory is not None
+        heap.release(engine.device)
+        self._memory, self.budget = memory, gauge.budget(memory, engine.device)
+        engine.budget = self.budget if self.has_stated_budget else None
+        self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
+        self._may_be_inexact = may_be_inexact
+        self._sources: list[tuple[Source, int | None]] = []
+        self._search: tuple[Forecast, Planner] | None = None
+        self._trusted: list[BatchShape] = []  # batches that need no probe
+        self._guarding, self._own_plan, self._needs_calls = True, True, False
+        self._refusal: Unsplittable | None = None
+        self._whole_rows = 0  # of the batches that the refusal is about
+        self._before_split: Plan | None = None
+        self._given: Plan | None = None
+        self._allocator = ExitStack()
+        self._resident = gauge.used(engine.device)
+        self.on_change: Callable[[Choice], None] = lambda _: None
+
+    def close(self) -> None:
+        self._allocator.close()
+
+    def watch(self, source: Source, limit: int | None = None) -> None:
+        """Adds data that the plan must be sized for, up to `limit` batches of it."""
+        self._sources.append((source, limit))
+
+    def choose(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None = None) -> Choice:
+        """Adopts the user's plan, or else one of its own for so many steps, or the one of the `saved` state."""
+        self._given = plan
+        if plan is not None:
+            self._own_plan, self._guarding = False, self.has_stated_budget
+        grown = saved is not None and self._resident > saved["resident"] + _SAME_RUNTIME * self.budget
+        if saved is not None and self._answers(saved, Plan()) and not grown:
+            self._trusted, self._resident = (
+                [BatchShape.of_shape(shape) for shape in saved["largest"]],
+                saved["resident"],
+            )
+            try:
+                self._adopt(earlier := Plan.from_json(saved["plan"]))
+            except LeverFailed as error:  # as on a machine with no compiler
+                if plan is not None:
+                    raise
+                self._adopt(_without(earlier, error.lever))
+                warn(f"The saved plan's {error.lever}=True does not work here. The run goes on without it.")
+            return Choice(self._engine.plan, "It is the one that this run was using.")
+        if plan is not None:
+            return self._accept(plan)
+        if not self.has_stated_budget:  # `admit` sizes the first batch when it comes, so no data is read twice
+            return Choice(self._base, "With no budget given, a plain loop is kept while it fits in what is free.")
+        return self._find(steps)
+
+    def follow(self, choice: Choice, given: Plan | None, saved: dict[str, Any] | None = None) -> Choice:
+        """On several ranks, where nothing can be probed: adopts the plan that they have been laid out for."""
+        self._given, self._own_plan, self._guarding = given, False, False
+        if saved is not None and self._answers(saved, choice.plan):
+            choice = Choice(Plan.from_json(saved["plan"]), "It is the one that this run was using.")
+        self._adopt(choice.plan)
+        return choice
+
+    def reconsider(self, choice: Choice) -> Choice:
+        """The same choice, unless the process has grown since it was made and it no longer fits."""
+        if choice.footprint is None or self._search is None:
+            return choice
+        with self._planning() as (forecast, _):
+            forecast.take_stock()
+            footprint = forecast.footprint(choice.plan)
+        if footprint is not None and footprint.bound <= self.budget + _SAME_RUNTIME * self.budget / 2:
+            return replace(choice, footprint=footprint)
+        return self._find(0) if self._given is None else self._accept(self._given)
+
+    def state_dict(self) -> dict[str, Any]:
+        largest = [batch_shape.shape() for batch_shape in self._known()]
+        plan = self._engine.plan.to_json()
+        return {"request": self._request(), "plan": plan, "resident": self._resident, "largest": largest}
+
+    def admit(self, batch: Batch, *, validation: bool = False) -> bool:
+        """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
+        if not self._guarding or any(batch_shape.covers(batch, validation=validation) for batch_shape in self._known()):
+            return False
+        batch_shape = BatchShape(batch, validation=validation)
+        if not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget):
+            self._trusted = [
+                *(d for d in self._trusted if not batch_shape.covers(d, validation=d.validation)),
+                batch_shape,
+            ]
+            return False
+        size = format_bytes(batch_shape.nbytes)
+        cause = f"A batch of {size} is larger than any foreseen" if self._known() else "A plain loop does not fit"
+        with self._planning() as (forecast, planner):
+            forecast.take_stock(sum(batch.sizes))
+            if forecast.has_room_for(batch_shape, self._engine.plan):
+                self._trusted.append(batch_shape)
+                return False
+            forecast.add(batch_shape)
+            if forecast.fits(self._engine.plan):
+                return False
+            if all(known.validation for known in forecast.batch_shapes):
+                self._survey(forecast)
+            choice = planner.choose(self._training_batch() if validation else batch)
+        self._trusted = []  # they were sized under the old plan
+        self._tighten(choice.plan, cause, choice)
+        return True
+
+    def can_recover_from(self, error: Exception) -> bool:
+        if not isinstance(error, Unsplittable) and not self._engine.mesh.can_repeat_after(error):
+            return False
+        ours = self._own_plan or self._before_split is not None
+        if isinstance(error, CannotTrim | CannotChunk | LeverFailed | NeedsSplitCalls):
+            return self._own_plan
+        if isinstance(error, Unsplittable):
+            return ours and self._refusal is None
+        return is_out_of_memory(error) or self._may_be_from_a_lever(error)
+
+    def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
+        """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
+        plan = self._engine.plan
+        size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
+        heap.release(self._engine.device, collect=True)
+        if self._may_be_from_a_lever(error):  # if it is not, the error comes again
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"the pass fails ({first_line})"
+            error = LeverFailed(cause, "compile") if plan.compile else CannotChunk(cause)
+        if isinstance(error, LeverFailed):
+            self._tighten(_without(plan, error.lever), f"The planner's {error.lever}=True no longer works")
+            return
+        if isinstance(error, CannotTrim):
+            self._tighten(replace(plan, trim=False), f"The padding can no longer be trimmed, since {error.cause},")
+            return
+        if isinstance(error, CannotChunk):
+            with self._planning() as (forecast, planner):
+                planner.may_chunk = False
+                self._survey(forecast)
+                choice = planner.choose(None)
+            self._tighten(choice.plan, f"The loss can no longer be taken in chunks, since {error.cause},", choice)
+            return
+        if isinstance(error, NeedsSplitCalls):
+            self._needs_calls = True
+            with self._planning() as (forecast, planner):
+                batch = self._survey(forecast)
+                assert batch is not None
+                planner.learn_method(batch, plan, calls=True)
+                choice = planner.choose(batch)
+            self._tighten(choice.plan, f"The batches take {error},", choice)
+            return
+        if isinstance(error, Unsplittable):
+            self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
+            if self._before_split is None:
+                with self._planning() as (forecast, planner):
+                    planner.refusal = error
+                    self._survey(forecast)
+                    choice = planner.choose(None)
+                self._tighten(choice.plan, f"The batches can no longer be split, since {error.cause}", choice)
+                return
+            plan = self._before_split
+        elif validation and size > self._whole_rows > 0:  # micro-batches as large as a training batch leave that whole
+            self._tighten(replace(plan, micro_batch=max(math.ceil(size / 2), self._whole_rows)), "Out of memory")
+            return
+        elif size > 1 and self._refusal is None:
+            self._before_split = self._before_split or plan
+            self._tighten(replace(plan, micro_batch=math.ceil(size / 2)), "Out of memory")
+            return
+        if plan.recompute is True:
+            whole = f" Batches stay whole, since {self._refusal.cause}." if self._refusal else ""
+            raise BudgetError(
+                f"Out of memory with {describe(plan)}, and there is no tighter plan.{whole} Use shorter or smaller "
+                "samples, train less of the model, or give it more memory."
+            ) from error
+        self._tighten(replace(plan, recompute=True), "Out of memory")
+
+    def _may_be_from_a_lever(self, error: Exception) -> bool:
+        """Two levers change what the user's code meets, and torch has no one way to say that it cannot bear that."""
+        plan = self._engine.plan
+        from_torch = type(error) in (RuntimeError, AssertionError) or type(error).__module__.startswith("torch.")
+        return self._own_plan and (plan.compile or plan.chunked_loss) and from_torch and not is_out_of_memory(error)
+
+    def _find(self, steps: int) -> Choice:
+        started = time.monotonic()
+        with self._planning() as (forecast, planner):
+            choice = planner.choose(self._survey(forecast), steps, started=started)
+        self._adopt(choice.plan)
+        return choice
+
+    def _accept(self, plan: Plan) -> Choice:
+        """Adopts the user's plan, unless it would exceed a stated budget."""
+        choice = Choice(plan, "It was given.")
+        if self.has_stated_budget:
+            with self._planning() as (forecast, planner):
+                batch = self._survey(forecast)
+                lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
+                if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
+                    planner.learn_method(batch, plan)
+                if not forecast.fits(plan):
+                    if not forecast.fits(lean):
+                        raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
+                    choice = Choice(lean, "It was given, and fits once freed memory goes back to the system.")
+                choice = replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
+        self._adopt(choice.plan)
+        return choice
+
+    def _answers(self, saved: dict[str, Any], layout: Plan) -> bool:
+        """Whether the saved plan was made for this request, and for the ranks as they are laid out."""
+        plans = (Plan.from_json(saved["plan"]), layout)
+        layouts = {(plan.layers_per_stage, plan.replicas, plan.shard) if plan.processes > 1 else None for plan in plans}
+        given, *rest = saved["request"]  # an earlier release wrote its plans with fewer fields
+        return [given and Plan.from_json(given).to_json(), *rest] == self._request() and len(layouts) == 1
+
+    def _request(self) -> list[Any]:
+        """What a plan is an answer to."""
+        return [
+            self._given and self._given.to_json(),
+            self._memory,
+            self._engine.device.type,
+            [source.workers for source, _ in self._sources] if self.has_stated_budget else None,
+        ]
+
+    @contextmanager
+    def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
+        engine = self._engine
+        engine.gradients.clear()
+        for source, _ in self._sources:  # probes take all the room that this process has
+            source.pause()
+        self._allocator.close()
+        try:
+            with untouched(engine.task, engine.device), self._allocator:
+                self._allocator.enter_context(self._capped())
+                if self._search is None:
+                    forecast = Forecast(
+                        engine, self.budget, [source for source, _ in self._sources], self._allocator.close
+                    )
+                    self._search = forecast, Planner(engine, forecast, self._base, may_be_inexact=self._may_be_inexact)
+                yield self._search
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BudgetError(
+                f"Out of memory while planning, in a budget of {format_bytes(self.budget)}. Raise memory, or use a "
+                "smaller model."
+            ) from error
+        finally:
+            heap.release(engine.device)
+            self._set_allocator()
+
+    def _survey(self, forecast: Forecast) -> Batch | None:
+        """Shows the forecast the data, and returns a training batch."""
+        with heap.set_to(self._engine.device, "lean"):
+            for source, limit in self._sources:
+                for batch in survey(source, limit):
+                    forecast.see(batch, validation=source.validation)
+                    del batch
+            if not forecast.batch_shapes:
+                raise self._sources[0][0].no_batch_error(0)
+            first = self._training_batch()
+        forecast.take_stock(sum(first.sizes) if first else 0)
+        return first
+
+    def _training_batch(self) -> Batch | None:
+        return next((batch for source, _ in self._sources if not source.validation for batch in source.peek()), None)
+
+    def _tighten(self, plan: Plan, cause: str, choice: Choice | None = None) -> None:
+        self._adopt(plan)
+        self.on_change(replace(choice or Choice(plan, cause), reason=f"{cause.rstrip(',')}."))
+        warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
+
+    def _adopt(self, plan: Plan) -> None:
+        self._engine.use(plan, sized=self._own_plan or self.has_stated_budget)
+        planned = (
+            self._own_plan and self.has_stated_budget and self._search is not None and not self._search[0].split_calls
+        )
+        self._engine.is_sized_for_accumulation = planned and not self._needs_calls
+        for source, _ in self._sources:
+            if not source.validation:
+                source.follow(plan, self._engine.device, lambda: heap.release(CPU))
+        self._set_allocator()
+
+    def _set_allocator(self) -> None:
+        self._allocator.close()
+        self._allocator.enter_context(heap.set_to(self._engine.device, self._engine.plan.heap))
+        self._allocator.enter_context(self._capped())
+
+    def _capped(self) -> AbstractContextManager[None]:
+        on_host = self._engine.device.type == "cpu"
+        limits = [self.budget] if self.has_stated_budget or (on_host and self._search is not None) else []
+        if on_host and self._engine.plan.heap_limit is not None:
+            limits.append(self._engine.plan.heap_limit)
+        if not limits:
+            return nullcontext()
+        batch = max((batch_shape.nbytes for batch_shape in self._known()), default=0)
+        workers = workers_share(self._engine, [source for source, _ in self._sources], batch, self._engine.plan)
+        return heap.capped(self._engine.device, min(limits), workers)
+
+    def _known(self) -> list[BatchShape]:
+        return [*self._trusted, *(self._search[0].batch_shapes if self._search else ())]
+
+
+def _without(plan: Plan, lever: str) -> Plan:
+    off: dict[str, Any] = {lever: False}
+    return replace(plan, **off)

@@ -1,0 +1,336 @@
+"""The memory that a Plan will take, from the traces of a few rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from truefit.batches.batch import Batch
+from truefit.core.plan import Plan
+from truefit.core.state import modules_of
+from truefit.core.torch_private import storages
+from truefit.data.source import Source
+from truefit.engine.kernels import chunks_validation
+from truefit.engine.microbatch.splitter import rows_to_check
+from truefit.engine.microbatch.study import Room
+from truefit.engine.products import Products, working_bytes
+from truefit.engine.runner import Runner
+from truefit.memory import gauge, heap
+from truefit.memory.footprint import Footprint
+from truefit.memory.graph_trace import GraphTraces, Load
+from truefit.memory.optimizer import optimizer_memory, state_bytes
+from truefit.memory.trace import Trace
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.probes import Prober, Traces
+
+# The holes in a heap, as shares of the peak of the blocks that it recycles and of all that a pass allocates in them.
+# Fitted to the workloads of the benchmarks. No budget depends on them where the heap can be capped.
+_HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_SPLIT, _MOST_HOLES = 0.24, 0.045, 0.21, 3
+_GPU_HOLES = 0.1
+MARGIN_SHARE, MARGIN = 0.02, 12_000_000
+LOADER_WORKER = 40_000_000  # a forked loader's own pages
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """One moment that may be the peak. `holes` are the freed bytes that the allocator keeps."""
+
+    gradients: float
+    activations: float
+    holes: float
+
+    @property
+    def size(self) -> float:
+        return self.gradients + self.activations
+
+
+class Forecast:
+    """Footprints of plans on the BatchShapes that it has been shown. Call it inside `untouched`.
+
+    Attributes:
+        two_passes: whether a split batch has all its outputs in memory at once.
+        split_calls: the modules whose calls are split, if the rest of the step runs on the whole batch.
+    """
+
+    def __init__(
+        self, engine: Runner, budget: int, sources: Sequence[Source] = (), uncap: Callable[[], None] = lambda: None
+    ) -> None:
+        """`uncap` lets the allocator exceed the budget."""
+        self._uncap = uncap
+        self.budget, self.batch_shapes = budget, list[BatchShape]()
+        self.caches_gradients, self.split_calls = False, set[nn.Module]()
+        self.sources = sources
+        self._engine, self._device = engine, engine.device
+        self._prober = Prober(engine, self._room)
+        self._traces: dict[tuple[BatchShape, str], Traces] = {}
+        self._graph_traces: dict[tuple[BatchShape, str], GraphTraces] = {}
+        self._optimizer = optimizer_memory(engine.optimizer)
+        self._weights = _resident_weights(modules_of(engine.task))
+        self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
+        self._products = Products(engine.task.model) if self._device.type == "cpu" else None
+        self._runtime: int | None = None
+        self._also_held = 0
+        self._row_sizes: set[tuple[float, ...]] = set()
+
+    def see(self, batch: Batch, *, validation: bool) -> None:
+        """A batch of the data, which is kept as a BatchShape if no other covers it."""
+        if not validation:
+            self._row_sizes.add(tuple(size / batch.rows for size in batch.sizes))
+        if not self.covers(batch, validation=validation):
+            self.add(BatchShape(batch, validation=validation))
+
+    @property
+    def rows_are_alike(self) -> bool:
+        """Whether those of all training batches that it has seen have one size."""
+        return len(self._row_sizes) == 1
+
+    @property
+    def runs_twice(self) -> bool:
+        """Whether a split batch goes forwards twice."""
+        return self.caches_gradients or bool(self.split_calls)
+
+    def largest(self) -> BatchShape:
+        """That of training, if there is any."""
+        return max(self.batch_shapes, key=lambda d: (not d.validation, d.rows, d.nbytes))
+
+    def add(self, batch_shape: BatchShape) -> None:
+        if (alike := next((known for known in self.batch_shapes if known.can_absorb(batch_shape)), None)) is not None:
+            if alike.absorb(batch_shape):
+                self._graph_traces = {key: found for key, found in self._graph_traces.items() if key[0] is not alike}
+            return
+        self.batch_shapes = [
+            *(d for d in self.batch_shapes if not batch_shape.covers(d, validation=d.validation)),
+            batch_shape,
+        ]
+
+    def covers(self, batch: Batch | BatchShape, *, validation: bool) -> bool:
+        return any(known.covers(batch, validation=validation) for known in self.batch_shapes)
+
+    def has_room_for(self, batch_shape: BatchShape, plan: Plan) -> bool:
+        """Whether a larger batch fits without being probed: it would if memory grew with the square of its size."""
+        growths = [
+            known.growth_to(batch_shape) for known in self.batch_shapes if known.validation <= batch_shape.validation
+        ]
+        if not growths or (footprint := self.footprint(plan)) is None:
+            return False
+        fixed = footprint.runtime + footprint.weights + footprint.optimizer
+        return fixed + (footprint.bound - fixed) * min(growths) ** 2 <= self.budget
+
+    def take_stock(self, also_held: int = 0) -> None:
+        """The runtime's share is measured anew. `also_held` is the bytes of batches that the caller has in hand."""
+        self._runtime, self._also_held = None, also_held
+
+    def trace(
+        self, batch_shape: BatchShape, plan: Plan, rows: int | Load, *, between_calls: bool = False
+    ) -> Trace | None:
+        """The pass of so many rows, or of such graphs. None if it does not fit and its size cannot be told.
+
+        `between_calls` leaves out what split calls allocate for themselves.
+        """
+        probed = Plan(precision=plan.precision)
+        if not batch_shape.validation:
+            probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last, im2col=plan.im2col)
+        if (
+            plan.chunked_loss
+            and not self.caches_gradients
+            and (not batch_shape.validation or chunks_validation(self._engine.task))
+        ):
+            probed = replace(probed, chunked_loss=True)
+        key = (batch_shape, repr(probed) + " between calls" * between_calls)
+        self._prober.hidden = self.split_calls if between_calls else set()
+        if batch_shape.graphs is not None:
+            if key not in self._graph_traces:
+                self._graph_traces[key], self._runtime = self._prober.trace_graphs(batch_shape, probed), None
+            return self._graph_traces[key].of(rows if isinstance(rows, Load) else batch_shape.graphs.most(rows))
+        assert not isinstance(rows, Load)
+        if key not in self._traces:
+            self._traces[key] = self._prober.trace(batch_shape, probed, expected=self._expected(batch_shape, key[1]))
+            self._runtime = None  # a first pass loads kernels and their buffers
+        return self._traces[key].of(rows)
+
+    def footprint(self, plan: Plan, *, rows: int | None = None, trained_share: float = 1) -> Footprint | None:
+        """The peak under a plan, or None if it is too large to be told.
+
+        `rows` cuts the batches down to so many. `trained_share` supposes that only so much of the weights train.
+        """
+        phases: list[_Phase] = []
+        for batch_shape in self.batch_shapes:
+            if (
+                found := self._phases(batch_shape, plan, min(batch_shape.rows, rows or batch_shape.rows), trained_share)
+            ) is None:
+                return None
+            phases += found
+        batch = max(batch_shape.nbytes for batch_shape in self.batch_shapes)
+        gradients = max(phase.gradients for phase in phases)
+        phases += [
+            _Phase(gradients, self._optimizer.temporary * trained_share, 0),
+            _Phase(0, batch, 0),
+        ]  # the step; collating
+        peak = max(phases, key=lambda phase: phase.size)
+        footprint = Footprint(
+            runtime=self._runtime_share() + self._kernels_to_come(plan),
+            weights=self._weights,
+            gradients=round(peak.gradients),
+            optimizer=round(max(self._optimizer.state, state_bytes(self._engine.optimizer)) * trained_share),
+            activations=round(peak.activations),
+            data=self._data(batch, plan),
+            allocator=0,
+            returned=0,
+            bound=0,
+        )
+        slack = round(max(phase.holes for phase in phases))
+        bound = round(footprint.total * (1 + MARGIN_SHARE)) + MARGIN
+        if not heap.is_adjustable(self._device):
+            return replace(footprint, allocator=slack, bound=bound + 2 * slack)
+        # A heap is made to hand its holes back when it nears the budget, which a lean one has hardly any of.
+        reserve = heap.reserve(self.budget)
+        bound += min(2 * slack, reserve)
+        kept = slack if bound > self.budget else min(slack, max(self.budget - reserve - footprint.total, 0))
+        return replace(footprint, allocator=kept, returned=slack - kept, bound=bound)
+
+    def footprint_beyond_budget(self, plan: Plan) -> Footprint | None:
+        """For a plan that does not fit. If nothing of it could be traced, one row runs in what the machine has."""
+        if (footprint := self.footprint(plan)) is None:
+            if self._device.type != "cpu":  # a CPU's cap refuses nothing
+                self._uncap()
+            self._traces = {key: traces for key, traces in self._traces.items() if traces.by_rows}
+            self._graph_traces = {key: traces for key, traces in self._graph_traces.items() if traces.conclusive}
+            self._prober = Prober(self._engine, self._room, least_room=gauge.free(self._device) / 2)
+            footprint = self.footprint(plan)
+        return footprint
+
+    def fits(self, plan: Plan, *, rows: int | None = None) -> bool:
+        footprint = self.footprint(plan, rows=rows)
+        return footprint is not None and footprint.bound <= self.budget
+
+    def _phases(self, batch_shape: BatchShape, plan: Plan, rows: int, trained_share: float) -> list[_Phase] | None:
+        phases = []
+        for count, split in _passes(batch_shape, plan, rows):
+            if (trace := self.trace(batch_shape, plan, count)) is None:
+                return None
+            live, gradients = trace.live(), trace.gradients * trained_share
+            if plan.onednn and self._products and not batch_shape.validation:
+                live = live + working_bytes(trace)
+            if split:
+                gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
+            if split and self.caches_gradients and (whole := self.trace(batch_shape, plan, rows)) is not None:
+                start, end = whole.loss_span
+                loss = whole.live()[start : end + 1] if end > start else whole.live()[start:]
+                phases.append(_Phase(0, 2 * whole.output[0] + loss.max() - loss[0], 0))
+                live = live + 3 * whole.output[0]
+            if split and self.split_calls:
+                if (between := self.trace(batch_shape, plan, rows, between_calls=True)) is None:
+                    return None
+                live = live + between.peak()
+            if split and self._device.type == "cpu" and not (plan.trim or batch_shape.validation or batch_shape.graphs):
+                kept, at_once = trace.drawn * rows / min(plan.micro_batch or rows, rows)
+                live = live + min(kept, Room(self._device, self.budget).for_masks()) + at_once
+            at = int((live + gradients).argmax())
+            phases += [_Phase(gradients[at], live[at], self._holes(trace, plan, split)), _Phase(gradients[-1], 0, 0)]
+        return phases
+
+    def _holes(self, trace: Trace, plan: Plan, split: bool) -> float:
+        if self._device.type != "cpu":
+            return _GPU_HOLES * trace.peak()
+        threshold = heap.THRESHOLDS[plan.heap if heap.is_adjustable(self._device) else None]
+        gradients = sum(p.nbytes for p in self._trained if p.nbytes < threshold) if trace.gradients[-1] else 0
+        peak, turnover = trace.live(below=threshold).max() + gradients, trace.size[trace.size < threshold].sum()
+        by_turnover = _HOLES_BY_TURNOVER_SPLIT if split else _HOLES_BY_TURNOVER
+        return float(min(_HOLES_BY_PEAK * peak + by_turnover * turnover, _MOST_HOLES * peak))
+
+    def _accumulator_width(self) -> int:
+        """16-bit gradients add up in float32, beside those of the micro-batch in hand."""
+        return 3 if any(parameter.element_size() == 2 for parameter in self._trained) else 1
+
+    def _data(self, batch: int, plan: Plan) -> int:
+        if self._device.type != "cpu":
+            # Copies on a side stream have a pool of their own. The host waits for each loss, which bounds it.
+            return 2 * batch if plan.prefetch and self._device.type == "cuda" else 0
+        workers = workers_share(self._engine, self.sources, batch, plan)
+        return batch + sum(batch_shape.held for batch_shape in self.batch_shapes) + workers
+
+    def _runtime_share(self) -> int:
+        if self._runtime is None:
+            heap.release(self._device)
+            batches = (
+                self._also_held + sum(batch_shape.held for batch_shape in self.batch_shapes)
+                if self._device.type == "cpu"
+                else 0
+            )
+            known = self._weights + state_bytes(self._engine.optimizer) + batches
+            self._runtime = max(gauge.used(self._device) - known, 0)
+        return self._runtime
+
+    def _kernels_to_come(self, plan: Plan) -> int:
+        if not plan.onednn or self._products is None:
+            return 0
+        return self._products.bytes_to_come(rows_are_alike=self.rows_are_alike and not plan.trim)
+
+    def _room(self) -> float:
+        heap.release(self._device)
+        return (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device)
+
+    def _expected(self, batch_shape: BatchShape, probed: str) -> float:
+        """What one row of a new BatchShape may take, from those of smaller ones. Attention grows with the square."""
+        guesses = [
+            trace.peak() * known.growth_to(batch_shape) ** 2
+            for (known, key), traces in self._traces.items()
+            if key == probed and known.validation <= batch_shape.validation and (trace := traces.of(1))
+        ]
+        return min((guess for guess in guesses if guess < math.inf), default=0)
+
+
+def _passes(batch_shape: BatchShape, plan: Plan, rows: int) -> list[tuple[int | Load, bool]]:
+    """What goes through the model at once, in an update and in its check, and whether it is a micro-batch."""
+    size, graphs = min(plan.micro_batch or rows, rows), batch_shape.graphs
+    whole = size == rows
+    if whole and graphs is not None and rows > 1:
+        whole = graphs.most(rows, plan).reaches(graphs.most(rows))
+    if whole or batch_shape.uncuttable:
+        return [(rows, False)]
+    checked = min(rows, rows_to_check(1 if plan.limits_graphs else size, plan.check_rows))
+    if graphs is None:
+        return [(max(size, checked - 1), True), (checked, False)]
+    return [
+        (graphs.most(size, plan), True),
+        (graphs.checked(max(checked - 1, 1), plan), True),
+        (graphs.checked(checked, plan), False),
+    ]
+
+
+def workers_share(engine: Runner, sources: Sequence[Source], batch: int, plan: Plan) -> int:
+    """What the loader processes take of a CPU's budget, with batches of so many bytes."""
+    # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
+    trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
+    forks = [source for source in sources if plan.prefetch and plan.processes == 1 and source.can_load_ahead]
+    # One that loads ahead holds a batch's samples, the batch, and the one before. A check takes two more.
+    return sum(LOADER_WORKER + 5 * batch + 3 * trained + source.copied_by_fork for source in forks) + sum(
+        source.workers * (LOADER_WORKER + 2 * batch)
+        + source.prefetched * batch
+        + trained * (3 if source.validation else 1)
+        for source in sources
+        if source.workers
+    )
+
+
+def is_surely_small(model: nn.Module, batch: Batch, room: int) -> bool:
+    """Whether a plain update fits so easily that no probe is needed: it would if every layer saw every input."""
+    parameters = list(model.parameters())
+    widths = sum(len(parameter) for parameter in parameters if parameter.ndim)
+    return 10 * sum(batch.sizes) * (widths + 10) + 8 * sum(parameter.nbytes for parameter in parameters) < room / 4
+
+
+def _resident_weights(modules: list[nn.Module]) -> int:
+    """Their bytes. Weights mapped from a file count against a budget only once read, so each page is read now."""
+    found: dict[int, torch.UntypedStorage] = {}
+    for module in modules:
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            found |= {storage.data_ptr(): storage for storage in storages(tensor)}
+    for storage in found.values():
+        if storage.device.type == "cpu":
+            torch.empty(0, dtype=torch.uint8).set_(storage)[::_PAGE].sum()
+    return sum(storage.nbytes() for storage in found.values())

@@ -1,0 +1,207 @@
+"""The Task: what is learned."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from truefit.core.arguments import flag, optional_whole_number, positive_number, whole_number
+from truefit.core.errors import ConfigError, DataError
+from truefit.core.protocols import is_map_style, is_metric_object
+from truefit.integrations.lightning.reading import task_arguments
+from truefit.integrations.lightning.run_info import RunInfo
+from truefit.integrations.lightning.steps import Recipe
+
+_EXAMPLES = {
+    "loss": "loss=F.cross_entropy",
+    "step": "step=lambda model, batch: model(**batch).loss",
+    "optimizer": "optimizer=lambda params: torch.optim.AdamW(params, lr=3e-4)",
+    "scheduler": "scheduler=lambda optimizer: StepLR(optimizer, 100)",
+    "collate": "collate=torch.utils.data.default_collate",
+}
+
+
+@dataclass(eq=False, repr=False)
+class Task:
+    """What is learned: the model, data, loss, optimizer, batch size and seed.
+
+    Attributes:
+        model: any module. If it is in eval mode, `fit` calls `train()`; otherwise its submodules keep their modes.
+        train_data: a map-style data set, a sequence, an iterable or a DataLoader.
+        val_data: the same, for validation.
+        loss: `loss(output, target)` for batches `(x, y)`, where `output` is `model(x)` or its `.logits`.
+            For a batch of graphs, `x` is the batch and `y` its `.y`.
+            With neither `loss` nor `step`, a mapping batch goes to `model(**batch).loss`.
+        step: `step(model, batch)`, which returns the loss or `(total, count)`.
+        optimizer: list of trainable parameters → optimizer. Default: AdamW with a rate of 1e-3.
+        scheduler: optimizer → scheduler. It is also given `total_steps` if it has a parameter of that name.
+        batch_size: samples in one update. Default: the loader's, else 32.
+        shuffle: default: the loader's, else True. The order depends on `seed` and the epoch alone.
+        collate: list of samples → batch. It sees the whole batch of an update.
+        clip_norm: the limit on the global gradient norm.
+        metrics: name → `fn(output, target)` with one value for each sample or target, or a torchmetrics-style object.
+        scheduler_interval: whether the scheduler steps after each "update" or "epoch".
+        seed: seeds the model's random draws, the order of the data and its augmentation.
+        weights: for a model on the meta device, the safetensors file or folder that holds its values.
+        default_steps: the updates in a run whose Trainer has no limit. Default: one epoch.
+        recipe: set by `Task.of` for a module with steps of its own.
+    """
+
+    model: nn.Module
+    train_data: Any
+    val_data: Any = None
+    _: KW_ONLY
+    loss: Callable[[Any, Any], Tensor] | None = None
+    step: Callable[[Any, Any], Any] | None = None
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
+    scheduler: Callable[..., Any] | None = None
+    batch_size: int | None = None
+    shuffle: bool | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    clip_norm: float | None = None
+    metrics: Mapping[str, Any] | None = None
+    scheduler_interval: str = "update"
+    seed: int = 0
+    weights: str | PathLike[str] | None = None
+    default_steps: int | None = None
+    recipe: Recipe | None = None
+
+    @staticmethod
+    def of(module: nn.Module, datamodule: Any = None, *, clip_norm: float | None = None, seed: int = 0) -> "Task":
+        """The Task of a module that carries its own recipe. It is recognised by its methods.
+
+        A parity model has `get_optimizer`, `get_dataloader` and `get_loss_function`. A Lightning-style one has
+        `training_step`, `configure_optimizers` and `train_dataloader`, and its `prepare_data` and `setup` run now.
+        The loaders of `datamodule` win over the module's. A DataLoader in its place is the training data.
+        """
+        return Task(module, **task_arguments(module, datamodule), clip_norm=clip_norm, seed=seed)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise ConfigError(f"model must be a torch.nn.Module, not {type(self.model).__name__}.")
+        if self.loss is not None and self.step is not None:
+            raise ConfigError("A Task takes loss or step, not both: step computes the loss itself.")
+        for name, example in _EXAMPLES.items():
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise ConfigError(f"{name} must be a function, not {type(value).__name__}. For example: {example}")
+        if isinstance(self.loss, type):
+            raise ConfigError(f"loss is the class {self.loss.__name__}. Pass an instance: {self.loss.__name__}().")
+        if self.scheduler_interval not in ("update", "epoch"):
+            raise ConfigError(f'scheduler_interval must be "update" or "epoch", not {self.scheduler_interval!r}.')
+        self.batch_size = optional_whole_number("batch_size", self.batch_size)
+        self.default_steps = optional_whole_number("default_steps", self.default_steps)
+        self.seed = whole_number("seed", self.seed, least=0)
+        if self.weights is not None and not isinstance(self.weights, str | PathLike):
+            raise ConfigError(f"weights must be the path of safetensors files, not {type(self.weights).__name__}.")
+        if self.shuffle is not None:
+            flag("shuffle", self.shuffle)
+        if self.clip_norm is not None:
+            self.clip_norm = positive_number("clip_norm", self.clip_norm)
+        if self.recipe is not None and self.metrics:
+            raise ConfigError("The metrics of a Lightning-style module are what it logs. Log them in validation_step.")
+        _check_metrics(self.metrics)
+        _check_data("train_data", self.train_data)
+        if self.val_data is not None:
+            _check_data("val_data", self.val_data)
+
+    def __repr__(self) -> str:
+        return f"Task({type(self.model).__name__} on {type(self.train_data).__name__})"
+
+
+def as_task(task: Any, datamodule: Any = None) -> Task:
+    """A Task, or what `Task.of` takes."""
+    if not isinstance(task, Task):
+        return Task.of(task, datamodule)
+    if datamodule is not None:
+        raise ConfigError("A Task has its data already. Leave the datamodule out, or give it to Task.of.")
+    return task
+
+
+def following(task: Task, run_info: RunInfo) -> AbstractContextManager[None]:
+    """Inside, a module that asks its trainer about the run is told of this one."""
+    return task.recipe.following(run_info) if task.recipe else nullcontext()
+
+
+def attached(task: Task) -> AbstractContextManager[None]:
+    """For whole updates: a recomputed `forward` runs after the step has returned, and may read `self.global_step`."""
+    return task.recipe.attached() if task.recipe else nullcontext()
+
+
+def build_optimizer(task: Task) -> Optimizer:
+    parameters = [p for p in task.model.parameters() if p.requires_grad]
+    if not parameters:
+        raise ConfigError(
+            "There is nothing to train: the model has no parameter with requires_grad=True. "
+            "Unfreeze the part that should learn, or add an adapter."
+        )
+    optimizer = task.optimizer(parameters) if task.optimizer else torch.optim.AdamW(parameters, lr=1e-3)
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"optimizer returned {type(optimizer).__name__}. For example: {_EXAMPLES['optimizer']}")
+    if not {id(p) for p in parameters} & {id(p) for group in optimizer.param_groups for p in group["params"]}:
+        raise ConfigError(
+            "There is nothing to train: the optimizer holds none of this model's trainable parameters. "
+            "Build it from the list that it is given."
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(
+            f"{type(optimizer).__name__} evaluates the loss several times in one step, and truefit computes one "
+            "gradient for each update. Use an optimizer whose step() needs no closure."
+        )
+    return optimizer
+
+
+def outside_parameters(task: Task, optimizer: Optimizer) -> list[Tensor]:
+    """Those that the optimizer trains beside the model's."""
+    own = set(task.model.parameters())
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter not in own]
+
+
+def build_scheduler(task: Task, optimizer: Optimizer, total_steps: Callable[[], int]) -> Any:
+    """The task's scheduler, or None. `total_steps` is called only if the scheduler asks: it may read the data."""
+    if task.scheduler is None:
+        return None
+    if "total_steps" in inspect.signature(task.scheduler).parameters:
+        scheduler = task.scheduler(optimizer, total_steps=total_steps())
+    else:
+        scheduler = task.scheduler(optimizer)
+    if not hasattr(scheduler, "step"):
+        raise ConfigError(f"scheduler returned {type(scheduler).__name__}. For example: {_EXAMPLES['scheduler']}")
+    return scheduler
+
+
+def _check_metrics(metrics: Any) -> None:
+    if metrics is None:
+        return
+    if not hasattr(metrics, "items"):
+        raise ConfigError('metrics must map names to metrics, like {"accuracy": lambda out, y: out.argmax(1) == y}.')
+    for name, metric in metrics.items():
+        if name == "loss":
+            raise ConfigError('metrics has one named "loss", which is taken by the validation loss. Rename it.')
+        if not callable(metric) and not is_metric_object(metric):
+            raise ConfigError(f"metrics[{name!r}] must be fn(output, target), or have update, compute and reset.")
+
+
+def _check_data(name: str, data: Any) -> None:
+    if isinstance(data, DataLoader):
+        data = data.dataset
+    if isinstance(data, str | bytes | Mapping) or not (is_map_style(data) or isinstance(data, Iterable)):
+        raise DataError(
+            f"{name} must be a data set, a sequence of samples, an iterable or a DataLoader, not {type(data).__name__}."
+        )
+    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        raise DataError(
+            f"{name} is an iterator, which can be read only once; planning, epochs and resuming each read the data "
+            "again. Pass a list, or an IterableDataset whose __iter__ starts afresh."
+        )
+    if is_map_style(data) and len(data) == 0:
+        raise DataError(f"{name} is empty. Check the path, split or filter that built it.")
+    if isinstance(data, tuple) and len(data) == 2 and all(getattr(part, "ndim", 0) for part in data):
+        raise DataError(f"{name} is a pair of arrays, which would be two samples. Pass TensorDataset(x, y).")
