@@ -11,7 +11,6 @@ import math
 import statistics
 import sys
 import time
-from contextlib import closing
 from dataclasses import replace
 
 from outside import end_phase, run_fresh
@@ -72,14 +71,14 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     from truefit import Plan, PlanError
     from truefit.core.structure import find_blocks
     from truefit.data.source import Source
-    from truefit.engine.runner import Runner
     from truefit.planner.batch_shape import BatchShape
-    from truefit.planner.budget_guard import BudgetGuard
     from truefit.planner.forecast import Forecast
+    from truefit.task import build_optimizer
+    from truefit.training.task_engine import TaskEngine
 
     task, chosen = workloads.build(name), replace(Plan.from_json(chosen_json), heap_limit=None)
-    engine, batch = Runner(task, Plan(), torch.device("cpu")), Source(task).first()
-    forecast = Forecast(engine, int(budget))
+    engine, batch = TaskEngine(task, Plan(), torch.device("cpu"), build_optimizer(task)), Source(task).first()
+    forecast = Forecast(engine.runner, int(budget))
     forecast.add(BatchShape(batch))
     forecast.take_stock(sum(batch.sizes))
     blocks, whole_only = len(find_blocks(task.model)), name == "resnet"
@@ -92,10 +91,10 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     rivals |= {replace(chosen, heap=kind) for kind in (None, "pooled") if forecast.fits(replace(chosen, heap=kind))}
 
     def seconds(plan: Plan) -> float:
-        with closing(BudgetGuard(engine, int(budget))) as guard:
+        with engine.within(int(budget)) as guard:
             saved = guard.state_dict() | {"plan": plan.to_json()}
             guard.choose(None, 0, saved)  # as on a resume, with no probe
-            engine.steps, times = 100, []
+            engine.runner.steps, times = 100, []
             for _ in range(3):
                 start = time.perf_counter()
                 engine.update(batch)

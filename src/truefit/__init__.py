@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from truefit.planner.search import find_plan
     from truefit.task import Task
     from truefit.training.callbacks import EarlyStopping, WeightAverage
+    from truefit.training.engine import Engine
     from truefit.training.logs import TensorBoard
     from truefit.training.run import Callback, Run
     from truefit.training.trainer import Trainer
@@ -38,6 +39,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "EarlyStopping",
+    "Engine",
     "NonFiniteError",
     "Plan",
     "PlanError",
@@ -61,6 +63,7 @@ __all__ = [
 _HOMES = {
     "Callback": "training.run",
     "EarlyStopping": "training.callbacks",
+    "Engine": "training.engine",
     "Report": "parity.report",
     "Run": "training.run",
     "Task": "task",

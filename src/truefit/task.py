@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
+from truefit.batches.batch_dim import BatchDim, check_batch_dim
 from truefit.core.arguments import flag, optional_whole_number, positive_number, whole_number
 from truefit.core.errors import ConfigError, DataError
 from truefit.core.protocols import is_map_style, is_metric_object
@@ -39,7 +40,7 @@ class Task:
         loss: `loss(output, target)` for batches `(x, y)`, where `output` is `model(x)` or its `.logits`.
             For a batch of graphs, `x` is the batch and `y` its `.y`.
             With neither `loss` nor `step`, a mapping batch goes to `model(**batch).loss`.
-        step: `step(model, batch)`, which returns the loss or `(total, count)`.
+        step: `step(model, batch)`, which returns the loss, `(total, count)`, or a dict of "loss" and numbers to log.
         optimizer: list of trainable parameters → optimizer. Default: AdamW with a rate of 1e-3.
         scheduler: optimizer → scheduler. It is also given `total_steps` if it has a parameter of that name.
         batch_size: samples in one update. Default: the loader's, else 32.
@@ -48,6 +49,8 @@ class Task:
         clip_norm: the limit on the global gradient norm.
         metrics: name → `fn(output, target)` with one value for each sample or target, or a torchmetrics-style object.
         scheduler_interval: whether the scheduler steps after each "update" or "epoch".
+        batch_dim: the dimension of a batch's tensors that has its rows: 1 for time-first sequences. A tuple or a dict
+            gives one for each part of the batch.
         seed: seeds the model's random draws, the order of the data and its augmentation.
         weights: for a model on the meta device, the safetensors file or folder that holds its values.
         default_steps: the updates in a run whose Trainer has no limit. Default: one epoch.
@@ -68,6 +71,7 @@ class Task:
     clip_norm: float | None = None
     metrics: Mapping[str, Any] | None = None
     scheduler_interval: str = "update"
+    batch_dim: BatchDim = 0
     seed: int = 0
     weights: str | PathLike[str] | None = None
     default_steps: int | None = None
@@ -98,6 +102,7 @@ class Task:
         self.batch_size = optional_whole_number("batch_size", self.batch_size)
         self.default_steps = optional_whole_number("default_steps", self.default_steps)
         self.seed = whole_number("seed", self.seed, least=0)
+        self.batch_dim = check_batch_dim(self.batch_dim)
         if self.weights is not None and not isinstance(self.weights, str | PathLike):
             raise ConfigError(f"weights must be the path of safetensors files, not {type(self.weights).__name__}.")
         if self.shuffle is not None:

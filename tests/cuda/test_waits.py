@@ -13,7 +13,8 @@ from tests.support import assert_same_state, fit, make_task, mlp, points, sequen
 from truefit import Plan
 from truefit.batches.batch import Batch
 from truefit.core.devices import for_float64
-from truefit.engine.runner import Runner
+from truefit.task import build_optimizer
+from truefit.training.task_engine import TaskEngine
 
 EMPTY_AT_BOTH_ENDS = [0] * 4 + [1, 6, 0, 3, 5, 2, 6, 4] + [0] * 4 + [2, 5, 1, 6] * 3 + [0] * 4
 
@@ -42,7 +43,10 @@ def two_terms():
 def test_an_update_waits_at_most_three_times_beside_reading_its_loss(accelerator, build, size):
     task = build()
     task.model.to(accelerator)
-    engine, batch = Runner(task, Plan(micro_batch=size), accelerator), Batch(default_collate(task.train_data))
+    engine, batch = (
+        TaskEngine(task, Plan(micro_batch=size), accelerator, build_optimizer(task)),
+        Batch(default_collate(task.train_data)),
+    )
     for _ in range(2):  # at these it checks itself
         engine.update(batch)
     with counting_waits(accelerator) as waits:

@@ -15,8 +15,8 @@ from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, po
 from truefit import Callback, Plan
 from truefit.batches.batch import Batch
 from truefit.core.torch_private import TorchDispatchMode
-from truefit.engine.runner import Runner
 from truefit.memory import ledger
+from truefit.training.task_engine import TaskEngine
 
 CPU = torch.device("cpu")
 
@@ -60,7 +60,7 @@ def batch_of(rows):
 def test_the_operators_of_a_checked_update_grow_with_the_layers_and_no_faster(plan):
     def operators(layers):
         with Counting() as counting:
-            Runner(make_task(Cached(layers)), plan, CPU).compute(batch_of(6))
+            TaskEngine(make_task(Cached(layers)), plan, CPU).backward(batch_of(6))
         return counting.count
 
     few, more, most = map(operators, (4, 8, 12))
@@ -130,7 +130,7 @@ def test_a_cache_is_freed_with_its_update_and_needs_no_collector():
     model.blocks[-1].register_forward_hook(
         lambda _, a, __: keys.extend(weakref.ref(k.untyped_storage()) for k in a[1].keys)
     )
-    engine = Runner(make_task(model), Plan(recompute=True), CPU)
+    engine = TaskEngine(make_task(model), Plan(recompute=True), CPU)
     engine.update(batch_of(6))  # the first imports what keeps frames alive
     keys.clear()
     gc.disable()

@@ -477,3 +477,27 @@ def test_a_batch_norm_in_the_head_runs_whole(recompute):
 def test_one_in_every_block_leaves_nothing_to_save():
     with pytest.raises(PlanError, match=r"BatchNorm in '1\.1'.*recompute=True"):
         fit(task_of(mlp(norm=True)), Plan(micro_batch=4))
+
+
+@pytest.mark.parametrize("in_the_model", [False, True])
+@pytest.mark.parametrize("factor", [lambda rows: 0.1 if rows >= 16 else 0, lambda rows: rows // 16 + 1.0])
+def test_a_number_of_rows_that_changes_the_gradient_alone(in_the_model, factor):
+    def steeper(hidden):
+        return hidden + factor(len(hidden)) * (hidden - hidden.detach())
+
+    def build():
+        if in_the_model:
+            torch.manual_seed(0)
+            return task_of(Around(steeper))
+        return task_of(loss=None, step=lambda model, batch: F.cross_entropy(steeper(model(batch[0])), batch[1]))
+
+    assert_exact(build, CALLS)
+
+
+def test_a_loss_with_a_learned_weight_is_accumulated():
+    def build():
+        model = mlp()
+        model.weight = nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+        return task_of(model, loss=None, step=lambda m, b: F.cross_entropy(m(b[0]), b[1]) * m.weight - m.weight.log())
+
+    assert_exact(build, ACCUMULATION)

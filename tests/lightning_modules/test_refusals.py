@@ -90,6 +90,6 @@ def test_a_module_that_mixes_rows_is_not_split():
 
 def test_lightning_is_not_imported():
     code = (
-        "import sys, truefit.integrations.lightning.reading; sys.exit(any('lightning' in name for name in sys.modules))"
+        "import sys, truefit.integrations.lightning.reading; sys.exit(any('lightning' in name.partition('.')[0] for name in sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,8 +10,8 @@ from tests.support import make_task, mlp, points, sequences, tagger, token_loss,
 from truefit import Plan, TruefitWarning, verify
 from truefit.core.state import Buffers
 from truefit.engine.gradients import Gradients
-from truefit.engine.runner import Runner
 from truefit.memory import gauge
+from truefit.training.task_engine import TaskEngine
 
 
 def float_task(**options):
@@ -83,10 +83,25 @@ def after(monkeypatch, owner, name, fault):
 
 
 FAULTS = {
-    "a gradient off by 0.1%": (Runner, "compute", lambda e: e.task.model[3].weight.grad.mul_(1.001), "of '3.weight'"),
-    "a lost gradient": (Runner, "compute", lambda e: setattr(e.task.model[0].bias, "grad", None), "of '0.bias'"),
-    "a buffer updated twice": (Runner, "compute", lambda e: e.task.model[1][1].num_batches_tracked.add_(1), "buffer"),
-    "a second scheduler step": (Runner, "apply", lambda e: e.scheduler.step(), "weight '0.weight' at step 2"),
+    "a gradient off by 0.1%": (
+        TaskEngine,
+        "backward",
+        lambda e: e.task.model[3].weight.grad.mul_(1.001),
+        "of '3.weight'",
+    ),
+    "a lost gradient": (TaskEngine, "backward", lambda e: setattr(e.task.model[0].bias, "grad", None), "of '0.bias'"),
+    "a buffer updated twice": (
+        TaskEngine,
+        "backward",
+        lambda e: e.task.model[1][1].num_batches_tracked.add_(1),
+        "buffer",
+    ),
+    "a second scheduler step": (
+        TaskEngine,
+        "apply",
+        lambda e: e.schedule.scheduler.step(),
+        "weight '0.weight' at step 2",
+    ),
     "a second clipping": (Gradients, "clip", lambda g: g.multiply(0.5), "weight '0.weight' at step 1"),
 }
 

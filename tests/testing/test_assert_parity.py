@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 from tests.support import assert_same_state, fit, make_task, mlp, traces_of
 from truefit import ConfigError, Plan, Task
-from truefit.engine.runner import Runner
 from truefit.testing import ConvNet, ParityModel, assert_parity
+from truefit.training.task_engine import TaskEngine
 
 
 class Short(ConvNet):
@@ -51,14 +51,14 @@ def test_it_compares_the_models_steps_and_leaves_no_trace(plan):
 
 
 def test_the_plain_plan_must_agree_to_the_bit(monkeypatch):
-    compute = Runner.compute
+    backward = TaskEngine.backward
 
     def rounded_otherwise(engine, batch):
-        loss = compute(engine, batch)
+        loss = backward(engine, batch)
         engine.task.model.fc3.bias.grad.mul_(1 + 1e-6)
         return loss
 
-    monkeypatch.setattr(Runner, "compute", rounded_otherwise)
+    monkeypatch.setattr(TaskEngine, "backward", rounded_otherwise)
     assert_parity(Short(), Plan(micro_batch=2), steps=1)
     with pytest.raises(AssertionError, match="the gradient of 'fc3.bias' at step 1"):
         assert_parity(Short(), steps=1)

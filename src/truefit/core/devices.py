@@ -64,3 +64,10 @@ def on_host(tensors: list[Tensor]) -> list[Tensor]:
         return wide
     parts = iter(torch.cat([tensor.flatten() for tensor in away]).cpu().split([tensor.numel() for tensor in away]))
     return [tensor if tensor.is_cpu else next(parts).view(tensor.shape) for tensor in wide]
+
+
+def read_numbers(values: dict[Any, Any]) -> dict[Any, float]:
+    """Numbers, and tensors of one element, with one wait for the device."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    read = dict(zip(tensors, on_host(list(tensors.values())), strict=True))
+    return {name: float(value) for name, value in (values | read).items()}

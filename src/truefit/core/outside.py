@@ -28,13 +28,18 @@ _NEVER_OWN = {"torch", "transformers", "truefit"}
 
 
 class Outside:
-    """That state as it is now. The walk goes through the user's code and objects, and stops at those of libraries."""
+    """That state as it is now. The walk goes through the user's code and objects, and stops at those of libraries.
+
+    Attributes:
+        leaves: the tensors that it has met whose `.grad` a backward pass would add to.
+    """
 
     def __init__(
         self, roots: list[tuple[str, Any]], skipped: Collection[nn.Module], *, data: Any = None, thorough: bool = False
     ) -> None:
         """`roots` have names. `skipped` are kept by the caller. `data` is entered whoever has defined its classes."""
         self._most = _MOST_ITEMS[thorough]
+        self.leaves: list[Tensor] = []
         self._items: list[tuple[str, Any]] = []
         self._places: list[Place] = []
         self._tables: list[MutableMapping[str, Any]] = []
@@ -77,6 +82,8 @@ class Outside:
     def _enter(self, name: str, value: Any, anywhere: bool) -> Iterable[tuple[str, Any]]:
         if isinstance(value, Tensor | np.ndarray):
             self._places += [] if anywhere else places.array(name, value, self._most * _ELEMENTS_FOR_AN_ITEM)
+            if isinstance(value, Tensor) and value.requires_grad and (value.is_leaf or value.retains_grad):
+                self.leaves.append(value)
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
             self._places += places.random_state(name, value)
         elif isinstance(value, types.FunctionType):

@@ -24,7 +24,7 @@ def placed(task: TaskLike, device: torch.device) -> Iterator[Follow]:
     It yields a function that makes an optimizer go with them: its state, and the parameters that it alone holds.
     """
     map_in(task.model, locate(task.model, task.weights))
-    home = _device_of(task.model) or device
+    home = device_of(task.model) or device
     with ExitStack() as stack:
 
         def follow(optimizer: Optimizer) -> Optimizer:
@@ -34,13 +34,13 @@ def placed(task: TaskLike, device: torch.device) -> Iterator[Follow]:
             return optimizer
 
         for root in roots_of(task).values():
-            if (origin := _device_of(root)) not in (None, device):
+            if (origin := device_of(root)) not in (None, device):
                 stack.callback(root.to, origin)
                 _move_module(root, device)
         yield follow
 
 
-def _device_of(module: nn.Module) -> torch.device | None:
+def device_of(module: nn.Module) -> torch.device | None:
     homes = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
     if any(home.type == "meta" for home in homes) or len(homes) > 1:
         raise ConfigError(

@@ -182,6 +182,9 @@ class Snapshot:
         modules = modules_of(task)
         return cls(modules, device, attributes=True, weights=True, outside=outside_of(task, modules), logs=int(logs))
 
+    def leaves(self) -> list[Tensor]:
+        return [leaf for outside in self.outside for leaf in outside.leaves]
+
     def rebound_weight(self) -> str | None:
         changes = (place.change() for place in self._weights)
         return next((change.name for change in changes if change and not change.is_cache), None)
@@ -273,11 +276,11 @@ def gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def untouched(task: TaskLike, device: torch.device) -> Iterator[Follow]:
+def untouched(task: TaskLike, device: torch.device, *, train: bool = True) -> Iterator[Follow]:
     """A rehearsal: inside, the model is ready to train as `fit` would make it, and afterwards no trace is left.
 
     Weights are not copied. Whoever runs the model inside does so under `weights_guarded`, or copies them.
-    It yields what `placed` does.
+    It yields what `placed` does. Without `train`, a model in eval mode stays so.
     """
     if name := lazy_parameter(task.model):
         raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
@@ -286,7 +289,7 @@ def untouched(task: TaskLike, device: torch.device) -> Iterator[Follow]:
     with gradients_aside(parameters), placed(task, device) as follow, torch.enable_grad():
         snapshot = Snapshot.of(task, device, logs=False)
         try:
-            with modes_tried(modules, [] if task.model.training else [task.model], training=True):
+            with modes_tried(modules, [task.model] if train and not task.model.training else [], training=True):
                 randomness.seed_all(task.seed, device)
                 yield follow
         finally:

@@ -1,6 +1,8 @@
 """Every use of a private torch name, so that a new release of torch has one file to break."""
 
 import logging
+import math
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -186,11 +188,22 @@ def faked() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def all_finite(tensors: list[Tensor], one: Tensor) -> bool:
-    """In one call, for dense tensors on the device of `one`, which holds a float32 1. They are multiplied by it."""
-    found = torch.zeros_like(one)
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
-    return not found.item()
+def total_norm(tensors: list[Tensor]) -> float:
+    """In a third of the time that `get_total_norm` takes on a small model."""
+    if not tensors:
+        return 0.0
+    norms = torch._foreach_norm(tensors)
+    try:
+        stacked = torch.stack(norms)
+    except RuntimeError:  # on several devices
+        stacked = torch.stack([norm.cpu() for norm in norms])
+    return math.hypot(*stacked.tolist())
+
+
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:

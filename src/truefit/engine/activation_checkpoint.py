@@ -1,4 +1,4 @@
-"""Recomputing blocks in the backward pass, from exactly the state that their first run saw."""
+"""Activation checkpointing: blocks are recomputed in the backward pass, from the state that their first run saw."""
 
 import copy
 import functools
@@ -18,6 +18,7 @@ from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers, Snapshot, is_dense, reached_by, view_of
 from truefit.core.structure import find_blocks, forward_replaced
+from truefit.distributed.mesh import Retry
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.microbatch.leftovers import spoiled
 from truefit.integrations.pyg import structure as pyg
@@ -26,7 +27,7 @@ _OBJECT_DEPTH = 3
 _NEGLIGIBLE = 2**14  # elements, whose copy no budget notices
 
 
-class InputChanged(Exception):
+class InputChanged(Retry):
     """A block's input or state was changed before it could be recomputed. The update is made again with copies."""
 
 
@@ -58,7 +59,11 @@ class ActivationCheckpointing:
             for name, block in self._blocks.items():
                 forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, shared)
                 stack.enter_context(forward_replaced(block, forward))
-            yield
+            try:
+                yield
+            except InputChanged:
+                self.copy_inputs = True
+                raise
 
     def _wrap(self, name: str, block: nn.Module, forward: Callable[..., Any], shared: "_Shared") -> Callable[..., Any]:
         @functools.wraps(forward)

@@ -1,7 +1,7 @@
 """Validation: the loss and metrics of all rows together, whatever the batch size or Plan."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from truefit.core import randomness
 from truefit.core.errors import Unsplittable
 from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan
+from truefit.core.protocols import roots_of
 from truefit.core.state import modes_kept, modules_of
 from truefit.distributed.mesh import Mesh, Retry
 from truefit.engine.kernels import Kernels
@@ -35,30 +36,31 @@ class Evaluator:
         self.splitter = Splitter(self._objective, plan, room)
         self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, mesh)
 
-    def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
-        """Leaves the modes and the model's generators as they were. `batches` is called anew if the method changes."""
-        task, device = self._objective.task, self._objective.device
-        modules = modules_of(task)
+    def begin(self) -> None:
+        """Before the first attempt at a validation."""
         self.splitter.begin(check=False)
-        with modes_kept(modules), randomness.aside(device), torch.no_grad():
-            task.model.eval()
-            if isinstance(task.loss, torch.nn.Module):
-                task.loss.eval()
-            while True:
-                randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
-                totals = _Totals(self._whole)
-                try:
-                    if self._logged is not None:
-                        return self._logged.run(batches)
-                    for number, batch in enumerate(batches()):
-                        with self._kernels.for_validation():  # not while a batch is fetched, which may plan anew
-                            self._add(batch if number else self._objective.mesh.whole(batch, compare=True), totals)
-                    with self._kernels.for_validation():
-                        return totals.results()
-                except Exception as error:
-                    if not totals.splitting and not isinstance(error, Retry):
-                        raise
-                    self.splitter.recover(error)
+
+    def run(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """One attempt. It leaves the modes and the model's generators as they were."""
+        task, device = self._objective.task, self._objective.device
+        with modes_kept(modules_of(task)), randomness.aside(device), torch.no_grad():
+            for root in roots_of(task).values():
+                root.eval()
+            randomness.seed_all(randomness.derive_seed(task.seed, "validation"), device)
+            if self._logged is not None:
+                return self._logged.run(batches)
+            totals = _Totals(self._whole)
+            try:
+                for number, batch in enumerate(batches):
+                    with self._kernels.for_validation():  # not while a batch is fetched, which may plan anew
+                        self._add(batch if number else self._objective.mesh.whole(batch, compare=True), totals)
+                with self._kernels.for_validation():
+                    return totals.results()
+            except Exception as error:
+                if not totals.splitting:
+                    raise
+                self.splitter.recover(error)
+                raise Retry from None
 
     def _add(self, batch: Batch, totals: "_Totals") -> None:
         def whole(micro_batch: Batch) -> tuple[Any, Formula, float | None]:

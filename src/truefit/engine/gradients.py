@@ -1,19 +1,21 @@
 """The gradients of one update, as they add up over micro-batches."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from truefit.core import torch_private
 from truefit.core.errors import ConfigError
-from truefit.core.torch_private import all_finite, multiply_all
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
 
 _NARROW = (torch.float16, torch.bfloat16)
-_FEW_ELEMENTS = 20_000  # in a tensor, on average
 
 
 def no_gradient_error() -> ConfigError:
@@ -24,60 +26,120 @@ def no_gradient_error() -> ConfigError:
 
 
 class Gradients:
-    """The model's parameters, and any others that the optimizer trains, such as a loss's temperature."""
+    """Those of every leaf that the loss reaches.
+
+    The `parameters` of the model and the optimizer are known from the start. Any other leaf is found in the graph
+    before a backward pass goes through it, and the gradient that it had is set aside.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, mesh: Mesh = ONE_PROCESS) -> None:
         self._mesh = mesh
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self._wide: dict[Tensor, Tensor] = {}
         known = set(self.parameters.values())
         for number, group in enumerate(optimizer.param_groups if optimizer else ()):
             for position, parameter in enumerate(group["params"]):
                 if parameter not in known:
                     self.parameters[f"param_groups[{number}][{position}]"] = parameter
-        self._one = _one_for(list(self.parameters.values()))
+        self._known = set(map(id, self.parameters.values()))
+        # Held weakly, since a step may make leaves of its own in each pass, as for a gradient penalty.
+        self._others, self._wide = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._numbers, self._first_node = itertools.count(1), 0
+
+    @contextmanager
+    def aside(self, *, then_add: bool, parameters: bool = False) -> Iterator[None]:
+        """Afterwards each other leaf has its earlier gradient back, plus the new one if `then_add` and all went well.
+
+        With `parameters`, so have those.
+        """
+        own = [(parameter, parameter.grad) for parameter in self.parameters.values()] if parameters else []
+        for parameter, _ in own:
+            parameter.grad = None
+        outer = self._others, self._first_node
+        self._others, self._first_node = WeakIdKeyDictionary(), torch_private.next_node_number()
+        is_done = False
+        try:
+            yield
+            is_done = then_add
+        finally:
+            for leaf, earlier in [*own, *((leaf, earlier) for leaf, (_, earlier) in self._others.items())]:
+                leaf.grad = added(earlier, leaf.grad) if is_done else earlier
+            self._others, self._first_node = outer
+
+    def include(self, leaves: Iterable[Tensor]) -> None:
+        """On several ranks the leaves are those that the layout knows."""
+        for leaf in leaves if self._mesh.size == 1 else ():
+            if id(leaf) not in self._known and leaf not in self._others:
+                name = f"tensor {next(self._numbers)} outside the model, of shape {tuple(leaf.shape)}"
+                self._others[leaf], leaf.grad = (name, leaf.grad), None
+
+    def follow(self, outputs: Sequence[Tensor]) -> bool:
+        """Includes the leaves under the outputs. True says that a backward pass must retain the graph.
+
+        It must if a part was built before the step began, since other micro-batches go through that too.
+        """
+        if self._mesh.size > 1:
+            return False
+        nodes = nodes_under(*outputs)
+        self.include([*_leaves(nodes), *(output for output in outputs if output.is_leaf)])
+        return min(map(torch_private.node_number, nodes), default=math.inf) < self._first_node
+
+    def others(self) -> dict[str, Tensor]:
+        return {name: leaf for leaf, (name, _) in self._others.items()} if self._others else {}
 
     def named(self, *, once: bool = False) -> dict[str, Tensor]:
         """With `once`, a gradient that several ranks have is given by one of them."""
         own = {name: p for name, p in self.parameters.items() if not once or self._mesh.counts(p)}
-        return {name: p.grad for name, p in own.items() if p.grad is not None}
+        return _gradients_of(own)
 
     def clear(self) -> None:
         self._wide.clear()
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        for leaf in self._all():
+            leaf.grad = None
 
     def add(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
-        """One micro-batch's backward pass. 16-bit gradients add up in float32, or late ones would be rounded away."""
+        """One micro-batch's backward pass."""
         if outputs:
-            torch.autograd.backward(outputs, seeds)
-        for parameter in self.parameters.values():
-            if parameter.dtype in _NARROW and parameter.grad is not None:
-                if parameter in self._wide:
-                    self._wide[parameter] += parameter.grad
+            torch.autograd.backward(outputs, seeds, retain_graph=self.follow(outputs))
+        self.widen()
+
+    def widen(self) -> None:
+        """After each backward pass. 16-bit gradients add up in float32, or late ones would be rounded away."""
+        for leaf in self._all():
+            if leaf.dtype in _NARROW and leaf.grad is not None:
+                if leaf in self._wide:
+                    self._wide[leaf] += leaf.grad
                 else:
-                    self._wide[parameter] = parameter.grad.float()
-                parameter.grad = None
+                    self._wide[leaf] = leaf.grad.float()
+                leaf.grad = None
 
     def finish(self, idle: Iterable[Tensor] = ()) -> None:
         """Ends the adding, over all ranks. `idle` parameters served only rows with no target: theirs is zero."""
         while self._wide:
-            parameter, wide = self._wide.popitem()
-            parameter.grad = wide.to(parameter.dtype)
+            leaf, wide = self._wide.popitem()
+            leaf.grad = wide.to(leaf.dtype)
         for parameter in idle:
+            self.include([parameter])
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self._mesh.combine(self.parameters.values())
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
-            multiply_all([*self.named().values(), *self._wide.values()], factor)
+            gradients = [leaf.grad for leaf in self._all() if leaf.grad is not None]
+            torch_private.multiply_all([*gradients, *self._wide.values()], factor)
 
-    def first_not_finite(self) -> str | None:
-        found = None
-        if not self._surely_finite([g for p in self.parameters.values() if (g := p.grad) is not None]):
-            found = next((name for name, g in self.named().items() if not _values(g).isfinite().all()), None)
-        return found if self._mesh.size == 1 else next(filter(None, self._mesh.gather(found)), None)
+    def norm(self) -> float:
+        """Of all parameters' gradients together, with one wait for the device."""
+        own = torch_private.total_norm([_values(gradient) for gradient in self.named(once=True).values()])
+        return math.hypot(*self._mesh.gather(own))
+
+    def first_not_finite(self, norm: float) -> str | None:
+        """A `norm` that is not finite shows a NaN or an infinity, or has just overflowed."""
+        others = _gradients_of(self.others())
+        if math.isfinite(norm + torch_private.total_norm(list(map(_values, others.values())))):
+            return None
+        found = next((name for name, g in (self.named() | others).items() if not _values(g).isfinite().all()), None)
+        return next(filter(None, self._mesh.gather(found)), None)
 
     def clip(self, limit: float) -> None:
         trained = [p for p in self.parameters.values() if p.grad is not None]
@@ -86,39 +148,39 @@ class Gradients:
             norm = torch.tensor(math.hypot(*self._mesh.gather(norm.item())), dtype=torch.float64)
         nn.utils.clip_grads_with_norm_(trained, limit, norm)
 
-    def _surely_finite(self, gradients: list[Tensor]) -> bool:
-        """With one wait for the device."""
-        if gradients and self._one is not None:
-            try:
-                return all_finite(gradients, self._one)
-            except RuntimeError:  # as for a sparse gradient
-                self._one = None
-        # One sum finds a NaN or an infinity anywhere. It can also just overflow.
-        return not gradients or math.isfinite(abs(torch.stack([_values(g).sum() for g in gradients]).sum().item()))
+    def _all(self) -> Iterable[Tensor]:
+        return [*self.parameters.values(), *self._others] if self._others else self.parameters.values()
+
+
+def added(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
+    """As autograd adds to a gradient: in place, unless that is sparse."""
+    if earlier is None or new is None:
+        return new if earlier is None else earlier
+    with torch.no_grad():
+        return new + earlier if earlier.is_sparse else earlier.add_(new)
 
 
 def parameters_under(tensor: Tensor) -> set[Tensor]:
     """The parameters that a backward pass from the tensor would reach."""
-    variables = (getattr(node, "variable", None) for node in nodes_under(tensor))
-    return {variable for variable in variables if isinstance(variable, nn.Parameter)}
+    return {leaf for leaf in _leaves(nodes_under(tensor)) if isinstance(leaf, nn.Parameter)}
 
 
-def nodes_under(tensor: Tensor) -> set[Any]:
-    seen, stack = set[Any](), list[Any]([tensor.grad_fn])
+def nodes_under(*tensors: Tensor) -> set[Any]:
+    seen, stack = set[Any](), list[Any](tensor.grad_fn for tensor in tensors)
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
-            stack += [child for child, _ in node.next_functions]
+            for child, _ in node.next_functions:
+                stack.append(child)
     return seen
 
 
-def _one_for(parameters: list[Tensor]) -> Tensor | None:
-    """A 1 for `all_finite`, where that is the faster test. It also writes, which costs a CPU more than calls do."""
-    trained = [p for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
-    if not trained or any(p.dtype != torch.float32 or p.device != trained[0].device for p in trained):
-        return None
-    small = sum(p.numel() for p in trained) <= _FEW_ELEMENTS * len(trained)
-    return trained[0].new_ones(1) if trained[0].is_cuda or (trained[0].is_cpu and small) else None
+def _leaves(nodes: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if type(node) is torch_private.AccumulateGrad]
+
+
+def _gradients_of(leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: gradient for name, leaf in leaves.items() if (gradient := leaf.grad) is not None}
 
 
 def _values(gradient: Tensor) -> Tensor:

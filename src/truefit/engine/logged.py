@@ -1,7 +1,7 @@
 """Validation of a module that has its own `validation_step`: what it logs, with every row counted once."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class LoggedValidation:
         self._recipe, self._plan, self._device, self._mesh = recipe, plan, device, mesh
         self._habits: dict[str, _Habit] | None = None
 
-    def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Any]:
+    def run(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """Call it with the model in eval mode, and with no gradients."""
         recipe, mesh, objects = self._recipe, self._mesh, Logbook()
         series: dict[str, list[_Value]] = {}
@@ -64,7 +64,7 @@ class LoggedValidation:
 
         with recipe.undone_on_failure():
             opening = on_lead("on_validation_epoch_start")
-            for index, batch in enumerate(batches()):
+            for index, batch in enumerate(batches):
                 for name, value in self._of_batch(mesh.whole(batch, compare=index == 0), index, objects).items():
                     series.setdefault(name, []).append(value)
             closing = on_lead("on_validation_epoch_end")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import as_given
 from truefit.core import auxiliary
-from truefit.core.devices import autocast
+from truefit.core.devices import autocast, read_numbers
 from truefit.core.errors import ConfigError, DataError, Unsplittable
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
 from truefit.engine.tracing.counts import Counts
@@ -28,6 +29,7 @@ class Outcome:
     """One forward pass. `count` is the denominator, if a step stated it. `output` is kept only for metrics.
 
     `registered` is the sum of the loss terms that the model registered, which `count` does not divide.
+    `logs` are the numbers that a step returned beside its loss.
     """
 
     total: Tensor
@@ -35,14 +37,27 @@ class Outcome:
     output: Any = None
     data: Any = None
     registered: Tensor | None = None
+    logs: dict[str, Any] = field(default_factory=dict)
 
     def loss(self) -> Tensor:
         loss = self.total if self.count is None else self.total / self.count
         return loss if self.registered is None else loss + self.registered
 
+    def numbers(self, loss: Tensor) -> dict[str, float]:
+        """The loss and the logs, with one wait for the device."""
+        return read_numbers({"loss": loss, **self.logs}) if self.logs else {"loss": loss.item()}
+
 
 @dataclass
 class Objective:
+    """A Task's forward pass.
+
+    Attributes:
+        keeps_logs: whether an Outcome has the step's logs.
+        log_names: those that the step has returned, kept or not.
+        loss_dtype: that of the last loss.
+    """
+
     task: Task
     device: torch.device
     precision: str | None
@@ -50,6 +65,9 @@ class Objective:
     strict: bool = True  # whether a `loss` is watched with nothing taken on trust
     mesh: Mesh = ONE_PROCESS
     sites: set[Site] = field(default_factory=set)  # the torch calls that have been watched
+    keeps_logs: bool = False
+    log_names: set[str] = field(default_factory=set)
+    loss_dtype: torch.dtype | None = None
 
     def computing(self) -> AbstractContextManager[Any]:
         return autocast(self.device, self.precision)
@@ -78,53 +96,45 @@ class Objective:
         with self.computing(), self.mesh.watched_by(watch), watch.active():
             outcome = self._run(data, watch, tolerant)
         self.sites |= watch.sites
-        return outcome, watch.formula(outcome.total, outcome.count, outcome.registered, trust_total=trust_total)
+        formula = watch.formula(outcome.total, outcome.count, outcome.registered, outcome.logs, trust_total=trust_total)
+        return outcome, formula
 
     def watch_model(self, batch: Batch, *, tolerant: bool) -> tuple[Any, Watch, Formula | None]:
         """The model's output for a task with a `loss`, the Watch that saw it made, and any terms registered."""
-        inputs = Batch(self.pair(batch.data)[0]).on(self.device)
+        inputs, target = _pair(batch.data)
+        inputs = Batch(inputs).on(self.device)
         watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
         with self.computing(), self.mesh.watched_by(watch), watch.active():
             with auxiliary.LossTerms(self.task.model) as terms:
-                output = self._output(inputs, watch, tolerant, batch.data)
+                output = self._output(self.pair((inputs, target))[0], watch, tolerant, batch.data)
             registered = auxiliary.added(terms)
         self.sites |= watch.sites
         return output, watch, None if registered is None else watch.formula_of_terms(registered)
 
     def loss_of(self, output: Any, target: Any) -> Tensor:
         assert self.task.loss is not None
-        return _scalar(self.task.loss(output, target), "loss")
+        return self._scalar(self.task.loss(output, target), "loss")
 
     def pair(self, data: Any) -> tuple[Any, Any]:
-        if pyg.is_graph(data):
-            graph_targets.refuse_hidden_labels(data)
-            return data, graph_targets.target_of(data)
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise DataError(
-                f"loss needs batches of the form (x, y), and this one is {_form(data)}. "
-                "For any other form, give the Task step=lambda model, batch: ... instead."
-            )
-        return data[0], data[1]
+        """The input and the target, as the user's code takes them."""
+        return as_given(_pair(data), self.task.batch_dim)
 
     def _run(self, data: Any, watch: Watch | None, tolerant: bool = True) -> Outcome:
         with auxiliary.LossTerms(self.task.model) as terms:
-            outcome = self._call(data, watch, tolerant)
+            if self.task.loss is not None:
+                inputs, target = self.pair(data)
+                output = self._output(inputs, watch, tolerant, data)
+                if watch is not None:
+                    watch.strict = self.strict
+                outcome = Outcome(
+                    self.loss_of(output, target), None, output, data if inputs is data else (inputs, target)
+                )
+            else:
+                data = as_given(data, self.task.batch_dim)
+                outcome = self._own_loss(data) if self.task.step is None else self._step(data)
         outcome.registered = auxiliary.added(terms)
+        outcome.output, outcome.data = (_logits(outcome.output), outcome.data) if self.keep_output else (None, None)
         return outcome
-
-    def _call(self, data: Any, watch: Watch | None, tolerant: bool) -> Outcome:
-        output = count = None
-        if self.task.loss is not None:
-            inputs, target = self.pair(data)
-            output = self._output(inputs, watch, tolerant, data)
-            if watch is not None:
-                watch.strict = self.strict
-            total = self.loss_of(output, target)
-        elif self.task.step is not None:
-            total, count, output = self._step(data)
-        else:
-            output, total = self._own_loss(data)
-        return Outcome(total, count, _logits(output), data) if self.keep_output else Outcome(total, count)
 
     def _output(self, inputs: Any, watch: Watch | None, tolerant: bool, data: Any) -> Any:
         output = graph_targets.scored(_logits(self.task.model(inputs)), data)
@@ -134,46 +144,90 @@ class Objective:
             raise Unsplittable(cause)
         return output
 
-    def _step(self, data: Any) -> tuple[Tensor, Any, Any]:
+    def _step(self, data: Any) -> Outcome:
         assert self.task.step is not None
         outputs: list[Any] = []
         with ExitStack() as stack:
             if self.keep_output:
                 stack.enter_context(self.task.model.register_forward_hook(lambda _, __, out: outputs.append(out)))
-            result = self.task.step(self.task.model, data)
-        total, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        is_number = isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)
-        if isinstance(result, tuple) and len(result) == 2 and not is_number:
-            raise ConfigError(f"step returned (total, count), and count is {_form(count)}. It must be one number.")
-        return _scalar(total, "step"), count, outputs[0] if len(outputs) == 1 else None
+            result, logs = _loss_and_logs(self.task.step(self.task.model, data))
+        self.log_names.update(logs)
+        total, count = _total_and_count(result) if isinstance(result, tuple) else (result, None)
+        output = outputs[0] if len(outputs) == 1 else None
+        return Outcome(self._scalar(total, "step"), count, output, data, logs=logs if self.keeps_logs else {})
 
-    def _own_loss(self, data: Any) -> tuple[Any, Tensor]:
+    def _own_loss(self, data: Any) -> Outcome:
         if not isinstance(data, Mapping):
             raise ConfigError(
-                f"The Task has no loss, and its batch is {_form(data)}, not a mapping for model(**batch).loss. "
-                "Give it loss=... for (x, y) batches, or step=... for any other."
+                f"There is no loss, and the batch is {_form(data)}, not a mapping for model(**batch).loss. "
+                "Give loss=... for (x, y) batches, or step=... for any other."
             )
         output = self.task.model(**data)
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if loss is None:
             raise ConfigError(
                 f"model(**batch) returned no loss for a batch with {', '.join(map(str, data))}. "
-                'Add "labels" to the batch, or give the Task step=...'
+                'Add "labels" to the batch, or give step=...'
             )
-        return output, _scalar(loss, "The model's loss")
+        return Outcome(self._scalar(loss, "The model's loss"), None, output, data)
+
+    def _scalar(self, loss: Any, source: str) -> Tensor:
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            advice = (
+                "Reduce it with .mean() or .sum()." if isinstance(loss, Tensor) else "Return the loss tensor itself."
+            )
+            raise ConfigError(f"{source} must give a scalar tensor, and it gave {_form(loss)}. {advice}")
+        self.loss_dtype = loss.dtype
+        return loss
+
+
+def _pair(data: Any) -> tuple[Any, Any]:
+    if pyg.is_graph(data):
+        graph_targets.refuse_hidden_labels(data)
+        return data, graph_targets.target_of(data)
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise DataError(
+            f"loss needs batches of the form (x, y), and this one is {_form(data)}. "
+            "For any other form, give step=lambda model, batch: ... instead."
+        )
+    return data[0], data[1]
+
+
+def _loss_and_logs(result: Any) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(result, Mapping):
+        return result, {}
+    if "loss" not in result:
+        raise ConfigError(f'step returned the keys {", ".join(map(repr, result))}, and one must be "loss".')
+    logs = {str(name): value for name, value in result.items() if name != "loss"}
+    if type(result) is not dict:  # a model's own output, with its logits
+        logs = {name: value for name, value in logs.items() if _is_number(value) and not getattr(value, "ndim", 0)}
+    for name, value in logs.items():
+        if not _is_number(value):
+            raise ConfigError(
+                f"step returned {name!r} beside its loss, and that is {_form(value)}. Reduce it to one number, as "
+                "with .mean(), or leave it out."
+            )
+    return result["loss"], logs
+
+
+def _total_and_count(result: tuple[Any, ...]) -> tuple[Any, Any]:
+    if len(result) == 2 and all(map(_is_number, result)):
+        return result
+    if len(result) == 2 and _is_number(result[1]) and not torch.is_floating_point(torch.as_tensor(result[1])):
+        return result  # a count, beside a total that has not been reduced
+    forms = ", ".join("a number" if _is_number(part) else _form(part) for part in result)
+    raise ConfigError(
+        f"step returned ({forms}), as if it handed on a model's (logits, loss). Return the loss alone, or a dict "
+        'such as {"loss": loss, "accuracy": accuracy}. A pair stands for (total, count), and each must be one number.'
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 def _logits(output: Any) -> Any:
     return output if isinstance(output, Tensor) else getattr(output, "logits", output)
-
-
-def _scalar(loss: Any, source: str) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ConfigError(
-            f"{source} must give a scalar tensor, and it gave {_form(loss)}. "
-            f"{'Reduce it with .mean() or .sum().' if isinstance(loss, Tensor) else 'Return the loss tensor itself.'}"
-        )
-    return loss
 
 
 def _form(value: Any) -> str:

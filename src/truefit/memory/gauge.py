@@ -32,6 +32,11 @@ def used(device: torch.device) -> int:
     return torch.accelerator.memory_reserved(device)
 
 
+def held(device: torch.device) -> int:
+    """So much of that as is not kept for reuse, as far as can be told without handing anything back."""
+    return used(device) if device.type in ("cpu", "mps") else torch.accelerator.memory_allocated(device)
+
+
 def free(device: torch.device) -> int:
     if device.type == "cpu":
         return min([psutil.virtual_memory().available, *container_room()])

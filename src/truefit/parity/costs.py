@@ -15,7 +15,6 @@ from truefit.core.devices import synchronize
 from truefit.core.plan import Plan
 from truefit.core.state import untouched, weights_guarded
 from truefit.data.source import Source
-from truefit.engine.runner import Runner
 from truefit.memory import heap
 from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.gauge import PeakMeter
@@ -24,6 +23,7 @@ from truefit.parity.report import Cost
 from truefit.parity.verification import endless_batches, own_optimizer, own_scheduler
 from truefit.planner.probes import trial
 from truefit.task import Task, attached
+from truefit.training.task_engine import TaskEngine
 
 _WARM_UP_STEPS = 3
 
@@ -43,8 +43,8 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
         plain = _cost(plain_update, source, steps, device)
         optimizer.state.clear()
     with _rehearsal(task, source, device) as optimizer, heap.set_to(device, plan.heap):
-        engine = Runner(task, plan, device, optimizer=optimizer)
-        engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+        engine = TaskEngine(task, plan, device, optimizer)
+        engine.schedule.scheduler = own_scheduler(task, engine.optimizer, total_steps)
         return plain, _cost(engine.update, source, steps, device)
 
 
@@ -52,9 +52,9 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
 def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[Optimizer]:
     """Guarding each operator would be timed too, so one guarded pass finds out what a pass writes to."""
     with untouched(task, device) as follow, attached(task):
-        engine = Runner(task, Plan(), device, optimizer=follow(own_optimizer(task)))
-        with trial(engine), weights_guarded(task.model) as written:
-            engine.rehearse(source.first(), backward=False)
+        engine = TaskEngine(task, Plan(), device, follow(own_optimizer(task)))
+        with trial(engine.runner), weights_guarded(task.model) as written:
+            engine.runner.rehearse(source.first(), backward=False)
         tensors = [*engine.gradients.parameters.values(), *written]
         before = DiskCopy({str(number): tensor for number, tensor in enumerate(tensors)})
         try:

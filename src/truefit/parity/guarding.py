@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from truefit.batches.batch import Batch
 from truefit.core.state import weights_guarded
 from truefit.engine.quiet import Quiet
-from truefit.engine.runner import Runner
+from truefit.engine.runner import Runner, retry
 from truefit.parity.report import Report
 from truefit.planner.probes import trial
 
 
 @contextmanager
-def guarded(engine: Runner, batch: Batch, quiet: Quiet, report: Report) -> Iterator[None]:
+def guarded(runner: Runner, batch: Batch, quiet: Quiet, report: Report) -> Iterator[None]:
     """A guard watches each operator, and what is watched is not compiled, so the comparison would be an empty one.
 
     For a compiled pass, an eager one therefore finds out beforehand which tensors are written to.
     """
-    model, plan = engine.task.model, engine.plan
+    model, plan = runner.task.model, runner.plan
     split = batch.rows > (plan.micro_batch or batch.rows)
     if plan.compile and split:
         report.note("Micro-batches of a batch run eagerly, so compiled code was not compared on split batches.")
@@ -25,8 +25,8 @@ def guarded(engine: Runner, batch: Batch, quiet: Quiet, report: Report) -> Itera
         with weights_guarded(model), quiet:
             yield
         return
-    with trial(engine), weights_guarded(model) as written:
-        engine.rehearse(batch, audit=False)
+    with trial(runner), weights_guarded(model) as written:
+        retry(lambda: runner.rehearse(batch, audit=False))
     try:
         yield
     finally:

@@ -17,9 +17,9 @@ from truefit.distributed.local_weights import set_buffer
 from truefit.distributed.rank_context import RankContext
 from truefit.distributed.rank_zero import Read, on_rank_zero
 from truefit.engine.quiet import Quiet
-from truefit.engine.runner import Runner
 from truefit.planner.rank_setup import distributed_mesh
 from truefit.task import Task, attached
+from truefit.training.task_engine import TaskEngine
 
 
 @dataclass
@@ -37,7 +37,7 @@ def record(
     context: RankContext,
     batches: list[Batch],
     folder: Path,
-    build: Callable[[DistributedMesh], Runner],
+    build: Callable[[DistributedMesh], TaskEngine],
 ) -> list[Update]:
     """`build` makes the Engine for a Mesh."""
     updates: list[Update] = []
@@ -58,7 +58,8 @@ def record(
             updates.append(update := Update())
             try:
                 with Quiet():
-                    update.loss = engine.compute(batch)
+                    engine.backward(batch)
+                update.loss = engine.logs.get("loss")
             except (PlanError, NonFiniteError) as error:
                 update.failure = type(error)(str(error)) if isinstance(error, NonFiniteError) else PlanError(str(error))
                 break
@@ -76,11 +77,11 @@ def record(
 class Replay:
     """Stands in for the Engine, and does to the model what the ranks did to theirs."""
 
-    def __init__(self, engine: Runner, updates: list[Update]) -> None:
+    def __init__(self, engine: TaskEngine, updates: list[Update]) -> None:
         self._engine, self._updates = engine, iter(updates)
-        self._update = Update()
+        self._update, self.logs = Update(), dict[str, float]()
 
-    def compute(self, _: Batch) -> float | None:
+    def backward(self, _: Batch) -> None:
         self._update = next(self._updates)
         if self._update.failure is not None:
             raise self._update.failure
@@ -88,12 +89,12 @@ class Replay:
             set_buffer(self._engine.task.model, name, buffer)
         for name, gradient in self._tensors("gradients"):
             self._engine.gradients.parameters[name].grad = gradient
-        return self._update.loss
+        self.logs = {} if self._update.loss is None else {"loss": self._update.loss}
 
     def apply(self) -> None:
         for name, values in self._tensors("weights"):
             self._engine.gradients.parameters[name].data.copy_(values)
-        self._engine.steps += 1
+        self._engine.runner.steps += 1
 
     def _tensors(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self._update.tensors.get(kind, {}).items():

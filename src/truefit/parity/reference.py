@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import as_given
 from truefit.core import auxiliary
 from truefit.core.devices import autocast
 from truefit.core.state import Snapshot, modules_of
@@ -38,7 +39,7 @@ class Reference:
                 parameter.grad = None
             with autocast(self._device, self._precision):
                 with auxiliary.LossTerms(self._task.model) as terms:
-                    loss = self._loss(batch.on(self._device))
+                    loss = self._loss(as_given(batch.on(self._device), self._task.batch_dim))
                 if terms:
                     loss = loss + sum(terms)
             if not math.isfinite(value := loss.item()):
@@ -70,6 +71,7 @@ class Reference:
             return task.loss(graph_targets.scored(output, data), target)
         if task.step is not None:
             result = task.step(task.model, data)
+            result = result["loss"] if isinstance(result, Mapping) else result
             return result[0] / result[1] if isinstance(result, tuple) else result
         output = task.model(**data)
         return output["loss"] if isinstance(output, Mapping) else output.loss

@@ -28,7 +28,6 @@ from truefit.distributed.launch import TIMEOUT, on_ranks
 from truefit.distributed.rank_context import is_in_group, world_of_group
 from truefit.engine.kernels import cudnn_dropouts
 from truefit.engine.quiet import Quiet
-from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.memory.disk_copy import DiskCopy
 from truefit.parity import comparing
@@ -39,6 +38,7 @@ from truefit.parity.report import Comparison, Report
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.forecast import Forecast, is_surely_small
 from truefit.task import Task, as_task, attached, build_optimizer, build_scheduler
+from truefit.training.task_engine import TaskEngine
 
 _MOST_SKIPPED = 100
 
@@ -89,10 +89,12 @@ class _SideBySide:
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
-        self.engine = Runner(task, self._plan, device, optimizer=optimizers[0])
+        self.engine = TaskEngine(task, self._plan, device, optimizers[0])
         self._replay: Replay | None = None
         self._silenced = False
-        self.engine.scheduler, scheduler = (own_scheduler(task, optimizer, total_steps) for optimizer in optimizers)
+        self.engine.schedule.scheduler, scheduler = (
+            own_scheduler(task, optimizer, total_steps) for optimizer in optimizers
+        )
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
         self.trained = {name: p for name, p in self.engine.gradients.parameters.items() if p.requires_grad}
@@ -111,9 +113,9 @@ class _SideBySide:
         task, total_steps, device = self._task, self._total_steps, self._device
         plan = replace(self._report.plan, micro_batch=self.engine.plan.micro_batch)
 
-        def build(mesh: DistributedMesh) -> Runner:
-            engine = Runner(task, plan, mesh.world.device, optimizer=own_optimizer(task), mesh=mesh)
-            engine.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+        def build(mesh: DistributedMesh) -> TaskEngine:
+            engine = TaskEngine(task, plan, mesh.world.device, own_optimizer(task), mesh=mesh)
+            engine.schedule.scheduler = own_scheduler(task, engine.optimizer, total_steps)
             return engine
 
         with tempfile.TemporaryDirectory(prefix="truefit-") as name:
@@ -134,7 +136,7 @@ class _SideBySide:
             parameter.data.copy_(weights[name])
 
     def cut_to_fit(self, batch: Batch, budget: int) -> Batch:
-        forecast = self.forecast = self.forecast or Forecast(self.engine, budget)
+        forecast = self.forecast = self.forecast or Forecast(self.engine.runner, budget)
         if not forecast.covers(batch, validation=False):
             forecast.add(BatchShape(batch))
         forecast.take_stock(sum(batch.sizes))
@@ -155,7 +157,7 @@ class _SideBySide:
                 f"Give it more memory.{f' That takes:{chr(10)}{footprint}' if footprint else ''}"
             )
         if size != self.engine.plan.micro_batch:
-            self.engine.use(replace(self._plan, micro_batch=size))
+            self.engine.runner.use(replace(self._plan, micro_batch=size))
         if rows == batch.rows:
             return batch
         micro_batches = f", in micro-batches of {size}" if split else ""
@@ -182,9 +184,10 @@ class _SideBySide:
                 return self._reference.backward(batch, factor)
 
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
-        with nullcontext() if self._replay else guarded(engine, batch, quiet, self._report):
-            loss = (self._replay or engine).compute(batch)
-        if split and not (quiet.silence or engine.splitter.draws_alike):
+        with nullcontext() if self._replay else guarded(engine.runner, batch, quiet, self._report):
+            (self._replay or engine).backward(batch)
+        loss = (self._replay or engine).logs.get("loss")
+        if split and not (quiet.silence or engine.runner.splitter.draws_alike):
             self._silenced = True
             start.restore()
             self.step(batch, low=low)

@@ -1,5 +1,7 @@
 """What a batch asks of memory, kept without keeping the batch."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,8 @@ class BatchShape:
                 self._kept = batch.take([int(filled.argmin()), *[int(filled.argmax())] * 3])
         except Unsplittable as refusal:
             self._kind, self.uncuttable = _UNCUTTABLE, refusal.with_traceback(None)
+        if any(tensor.grad_fn for tensor in tree.tensors(self._kept.data)):  # it outlives the graph of its batch
+            self._kept = replace(self._kept, data=tree.map_tensors(_detached, self._kept.data))
         self.held = self.graphs.held if self.graphs else sum(self._kept.sizes)
 
     @classmethod
@@ -90,6 +94,10 @@ class BatchShape:
         if self._kind != _ROWS:
             return larger if self.uncuttable else max(larger, longer)
         return max(longer, 1.0) * max(larger / longer, 1.0)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _sizes(batch: Batch) -> list[int]:

@@ -25,11 +25,12 @@ from truefit.planner.planner import Planner
 from truefit.planner.shortfall import over_budget
 from truefit.planner.survey import survey
 
+STEPS_IF_UNKNOWN = 1000
 _SAME_RUNTIME = 0.02  # of the budget: growth that the margin of a forecast covers
 
 
 class BudgetGuard:
-    """Owns the Engine's plan and the allocator's setting, until it is closed.
+    """Chooses the Runner's plan, and owns the allocator's setting until it is closed.
 
     With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
 
@@ -37,12 +38,12 @@ class BudgetGuard:
         on_change: told of each plan that is adopted in mid-run, with the cause as its reason.
     """
 
-    def __init__(self, engine: Runner, memory: int | None, *, may_be_inexact: bool = False) -> None:
-        self._engine, self.has_stated_budget = engine, memory is not None
-        heap.release(engine.device)
-        self._memory, self.budget = memory, gauge.budget(memory, engine.device)
-        engine.budget = self.budget if self.has_stated_budget else None
-        self._base = Plan(precision=engine.plan.precision, exact=engine.plan.exact)
+    def __init__(self, runner: Runner, memory: int | None, *, may_be_inexact: bool = False) -> None:
+        self._runner, self.has_stated_budget = runner, memory is not None
+        heap.release(runner.device)
+        self._memory, self.budget = memory, gauge.budget(memory, runner.device)
+        runner.budget = self.budget if self.has_stated_budget else None
+        self._base = Plan(precision=runner.plan.precision, exact=runner.plan.exact)
         self._may_be_inexact = may_be_inexact
         self._sources: list[tuple[Source, int | None]] = []
         self._search: tuple[Forecast, Planner] | None = None
@@ -52,12 +53,33 @@ class BudgetGuard:
         self._whole_rows = 0  # of the batches that the refusal is about
         self._before_split: Plan | None = None
         self._given: Plan | None = None
+        self._choice: Choice | None = None
+        self._in_hand: Batch | None = None  # the only data, if no Source is watched
+        self._admitted: tuple[int, bool] | None = None  # the last batch's rows, and whether it is of a validation
+        self._held = 0
         self._allocator = ExitStack()
-        self._resident = gauge.used(engine.device)
+        self._resident = gauge.used(runner.device)
         self.on_change: Callable[[Choice], None] = lambda _: None
 
     def close(self) -> None:
         self._allocator.close()
+
+    @property
+    def has_chosen(self) -> bool:
+        return self._choice is not None
+
+    @contextmanager
+    def in_force(self, batch: Batch) -> Iterator[None]:
+        """For one batch of a loop that is not ours, which gets its allocator back, and may take memory meanwhile."""
+        self._in_hand = batch
+        try:
+            if self._has_grown():
+                self.reconsider(announce=True)
+            self._set_allocator()
+            yield
+        finally:
+            self._in_hand = None
+            self.close()
 
     def watch(self, source: Source, limit: int | None = None) -> None:
         """Adds data that the plan must be sized for, up to `limit` batches of it."""
@@ -65,6 +87,10 @@ class BudgetGuard:
 
     def choose(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None = None) -> Choice:
         """Adopts the user's plan, or else one of its own for so many steps, or the one of the `saved` state."""
+        self._choice = self._first_choice(plan, steps, saved)
+        return self._choice
+
+    def _first_choice(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None) -> Choice:
         self._given = plan
         if plan is not None:
             self._own_plan, self._guarding = False, self.has_stated_budget
@@ -81,7 +107,7 @@ class BudgetGuard:
                     raise
                 self._adopt(_without(earlier, error.lever))
                 warn(f"The saved plan's {error.lever}=True does not work here. The run goes on without it.")
-            return Choice(self._engine.plan, "It is the one that this run was using.")
+            return Choice(self._runner.plan, "It is the one that this run was using.")
         if plan is not None:
             return self._accept(plan)
         if not self.has_stated_budget:  # `admit` sizes the first batch when it comes, so no data is read twice
@@ -94,30 +120,48 @@ class BudgetGuard:
         if saved is not None and self._answers(saved, choice.plan):
             choice = Choice(Plan.from_json(saved["plan"]), "It is the one that this run was using.")
         self._adopt(choice.plan)
+        self._choice = choice
         return choice
 
-    def reconsider(self, choice: Choice) -> Choice:
+    def reconsider(self, *, announce: bool = False) -> Choice:
         """The same choice, unless the process has grown since it was made and it no longer fits."""
-        if choice.footprint is None or self._search is None:
+        choice = self._choice
+        assert choice is not None
+        if not self.has_stated_budget or self._search is None:
             return choice
         with self._planning() as (forecast, _):
-            forecast.take_stock()
-            footprint = forecast.footprint(choice.plan)
+            forecast.take_stock(sum(self._in_hand.sizes) if self._in_hand else 0)
+            footprint = forecast.footprint(plan := self._runner.plan)
         if footprint is not None and footprint.bound <= self.budget + _SAME_RUNTIME * self.budget / 2:
             return replace(choice, footprint=footprint)
-        return self._find(0) if self._given is None else self._accept(self._given)
+        self._trusted = []
+        self._choice = choice = self._find(0) if self._given is None else self._accept(self._given)
+        if announce and choice.plan != plan:
+            self._announce(
+                "Memory outside the Engine has grown, as by an optimizer's state or earlier gradients,", choice
+            )
+        return choice
 
     def state_dict(self) -> dict[str, Any]:
         largest = [batch_shape.shape() for batch_shape in self._known()]
-        plan = self._engine.plan.to_json()
+        plan = self._runner.plan.to_json()
         return {"request": self._request(), "plan": plan, "resident": self._resident, "largest": largest}
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
         """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
+        is_changed = self._admit(batch, validation)
+        self._admitted = batch.rows, validation
+        return is_changed
+
+    def forget_batch(self) -> None:
+        """Until the next is admitted, a failure is not that of a plan."""
+        self._admitted = None
+
+    def _admit(self, batch: Batch, validation: bool) -> bool:
         if not self._guarding or any(batch_shape.covers(batch, validation=validation) for batch_shape in self._known()):
             return False
         batch_shape = BatchShape(batch, validation=validation)
-        if not self.has_stated_budget and is_surely_small(self._engine.task.model, batch, self.budget):
+        if not self.has_stated_budget and is_surely_small(self._runner.task.model, batch, self.budget):
             self._trusted = [
                 *(d for d in self._trusted if not batch_shape.covers(d, validation=d.validation)),
                 batch_shape,
@@ -127,11 +171,11 @@ class BudgetGuard:
         cause = f"A batch of {size} is larger than any foreseen" if self._known() else "A plain loop does not fit"
         with self._planning() as (forecast, planner):
             forecast.take_stock(sum(batch.sizes))
-            if forecast.has_room_for(batch_shape, self._engine.plan):
+            if forecast.has_room_for(batch_shape, self._runner.plan):
                 self._trusted.append(batch_shape)
                 return False
             forecast.add(batch_shape)
-            if forecast.fits(self._engine.plan):
+            if forecast.fits(self._runner.plan):
                 return False
             if all(known.validation for known in forecast.batch_shapes):
                 self._survey(forecast)
@@ -141,7 +185,9 @@ class BudgetGuard:
         return True
 
     def can_recover_from(self, error: Exception) -> bool:
-        if not isinstance(error, Unsplittable) and not self._engine.mesh.can_repeat_after(error):
+        if self._admitted is None:
+            return False
+        if not isinstance(error, Unsplittable) and not self._runner.mesh.can_repeat_after(error):
             return False
         ours = self._own_plan or self._before_split is not None
         if isinstance(error, CannotTrim | CannotChunk | LeverFailed | NeedsSplitCalls):
@@ -150,11 +196,12 @@ class BudgetGuard:
             return ours and self._refusal is None
         return is_out_of_memory(error) or self._may_be_from_a_lever(error)
 
-    def recover(self, error: Exception, rows: int, *, validation: bool = False) -> None:
-        """Adopts a plan under which a failed batch of so many rows may pass, or raises."""
-        plan = self._engine.plan
+    def recover(self, error: Exception) -> None:
+        """Adopts a plan under which the batch that has failed may pass, or raises."""
+        assert self._admitted is not None
+        plan, (rows, validation) = self._runner.plan, self._admitted
         size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
-        heap.release(self._engine.device, collect=True)
+        heap.release(self._runner.device, collect=True)
         if self._may_be_from_a_lever(error):  # if it is not, the error comes again
             first_line = str(error).strip().partition("\n")[0]
             cause = f"the pass fails ({first_line})"
@@ -182,7 +229,7 @@ class BudgetGuard:
             self._tighten(choice.plan, f"The batches take {error},", choice)
             return
         if isinstance(error, Unsplittable):
-            self._refusal, self._whole_rows = error, max(rows, self._sources[0][0].batch_size or 0)
+            self._refusal, self._whole_rows = error, max([rows, *(s.batch_size or 0 for s, _ in self._sources[:1])])
             if self._before_split is None:
                 with self._planning() as (forecast, planner):
                     planner.refusal = error
@@ -208,7 +255,7 @@ class BudgetGuard:
 
     def _may_be_from_a_lever(self, error: Exception) -> bool:
         """Two levers change what the user's code meets, and torch has no one way to say that it cannot bear that."""
-        plan = self._engine.plan
+        plan = self._runner.plan
         from_torch = type(error) in (RuntimeError, AssertionError) or type(error).__module__.startswith("torch.")
         return self._own_plan and (plan.compile or plan.chunked_loss) and from_torch and not is_out_of_memory(error)
 
@@ -225,7 +272,7 @@ class BudgetGuard:
         if self.has_stated_budget:
             with self._planning() as (forecast, planner):
                 batch = self._survey(forecast)
-                lean = replace(plan, heap="lean") if heap.is_adjustable(self._engine.device) else plan
+                lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
                 if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
                     planner.learn_method(batch, plan)
                 if not forecast.fits(plan):
@@ -248,25 +295,25 @@ class BudgetGuard:
         return [
             self._given and self._given.to_json(),
             self._memory,
-            self._engine.device.type,
+            self._runner.device.type,
             [source.workers for source, _ in self._sources] if self.has_stated_budget else None,
         ]
 
     @contextmanager
     def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
-        engine = self._engine
-        engine.gradients.clear()
+        runner = self._runner
+        runner.gradients.clear()
         for source, _ in self._sources:  # probes take all the room that this process has
             source.pause()
         self._allocator.close()
         try:
-            with untouched(engine.task, engine.device), self._allocator:
+            with untouched(runner.task, runner.device, train=False), self._allocator:
                 self._allocator.enter_context(self._capped())
                 if self._search is None:
                     forecast = Forecast(
-                        engine, self.budget, [source for source, _ in self._sources], self._allocator.close
+                        runner, self.budget, [source for source, _ in self._sources], self._allocator.close
                     )
-                    self._search = forecast, Planner(engine, forecast, self._base, may_be_inexact=self._may_be_inexact)
+                    self._search = forecast, Planner(runner, forecast, self._base, may_be_inexact=self._may_be_inexact)
                 yield self._search
         except Exception as error:
             if not is_out_of_memory(error):
@@ -276,16 +323,27 @@ class BudgetGuard:
                 "smaller model."
             ) from error
         finally:
-            heap.release(engine.device)
+            heap.release(runner.device)
+            self._held = gauge.held(runner.device)
             self._set_allocator()
+
+    def _has_grown(self) -> bool:
+        if not (self.has_chosen and self.has_stated_budget):
+            return False
+        device, most = self._runner.device, self._held + _SAME_RUNTIME * self.budget / 2
+        if gauge.held(device) > most:
+            heap.release(device)
+        return gauge.held(device) > most
 
     def _survey(self, forecast: Forecast) -> Batch | None:
         """Shows the forecast the data, and returns a training batch."""
-        with heap.set_to(self._engine.device, "lean"):
+        with heap.set_to(self._runner.device, "lean"):
             for source, limit in self._sources:
                 for batch in survey(source, limit):
                     forecast.see(batch, validation=source.validation)
                     del batch
+            if self._in_hand is not None:
+                forecast.see(self._in_hand, validation=False)
             if not forecast.batch_shapes:
                 raise self._sources[0][0].no_batch_error(0)
             first = self._training_batch()
@@ -293,39 +351,44 @@ class BudgetGuard:
         return first
 
     def _training_batch(self) -> Batch | None:
-        return next((batch for source, _ in self._sources if not source.validation for batch in source.peek()), None)
+        sources = (source for source, _ in self._sources if not source.validation)
+        return next((batch for source in sources for batch in source.peek()), self._in_hand)
 
     def _tighten(self, plan: Plan, cause: str, choice: Choice | None = None) -> None:
         self._adopt(plan)
-        self.on_change(replace(choice or Choice(plan, cause), reason=f"{cause.rstrip(',')}."))
-        warn(f"{cause} at step {self._engine.steps + 1}. Going on with {describe(plan)}; what is learned is the same.")
+        self._announce(cause, choice or Choice(plan, cause))
+
+    def _announce(self, cause: str, choice: Choice) -> None:
+        self.on_change(replace(choice, reason=f"{cause.rstrip(',')}."))
+        step, plan = self._runner.steps + 1, describe(choice.plan)
+        warn(f"{cause} at step {step}. Going on with {plan}; what is learned is the same.")
 
     def _adopt(self, plan: Plan) -> None:
-        self._engine.use(plan, sized=self._own_plan or self.has_stated_budget)
+        self._runner.use(plan, sized=self._own_plan or self.has_stated_budget)
         planned = (
             self._own_plan and self.has_stated_budget and self._search is not None and not self._search[0].split_calls
         )
-        self._engine.is_sized_for_accumulation = planned and not self._needs_calls
+        self._runner.is_sized_for_accumulation = planned and not self._needs_calls
         for source, _ in self._sources:
             if not source.validation:
-                source.follow(plan, self._engine.device, lambda: heap.release(CPU))
+                source.follow(plan, self._runner.device, lambda: heap.release(CPU))
         self._set_allocator()
 
     def _set_allocator(self) -> None:
         self._allocator.close()
-        self._allocator.enter_context(heap.set_to(self._engine.device, self._engine.plan.heap))
+        self._allocator.enter_context(heap.set_to(self._runner.device, self._runner.plan.heap))
         self._allocator.enter_context(self._capped())
 
     def _capped(self) -> AbstractContextManager[None]:
-        on_host = self._engine.device.type == "cpu"
+        on_host = self._runner.device.type == "cpu"
         limits = [self.budget] if self.has_stated_budget or (on_host and self._search is not None) else []
-        if on_host and self._engine.plan.heap_limit is not None:
-            limits.append(self._engine.plan.heap_limit)
+        if on_host and self._runner.plan.heap_limit is not None:
+            limits.append(self._runner.plan.heap_limit)
         if not limits:
             return nullcontext()
         batch = max((batch_shape.nbytes for batch_shape in self._known()), default=0)
-        workers = workers_share(self._engine, [source for source, _ in self._sources], batch, self._engine.plan)
-        return heap.capped(self._engine.device, min(limits), workers)
+        workers = workers_share(self._runner, [source for source, _ in self._sources], batch, self._runner.plan)
+        return heap.capped(self._runner.device, min(limits), workers)
 
     def _known(self) -> list[BatchShape]:
         return [*self._trusted, *(self._search[0].batch_shapes if self._search else ())]

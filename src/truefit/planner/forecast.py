@@ -57,21 +57,21 @@ class Forecast:
     """
 
     def __init__(
-        self, engine: Runner, budget: int, sources: Sequence[Source] = (), uncap: Callable[[], None] = lambda: None
+        self, runner: Runner, budget: int, sources: Sequence[Source] = (), uncap: Callable[[], None] = lambda: None
     ) -> None:
         """`uncap` lets the allocator exceed the budget."""
         self._uncap = uncap
         self.budget, self.batch_shapes = budget, list[BatchShape]()
         self.caches_gradients, self.split_calls = False, set[nn.Module]()
         self.sources = sources
-        self._engine, self._device = engine, engine.device
-        self._prober = Prober(engine, self._room)
+        self._runner, self._device = runner, runner.device
+        self._prober = Prober(runner, self._room)
         self._traces: dict[tuple[BatchShape, str], Traces] = {}
         self._graph_traces: dict[tuple[BatchShape, str], GraphTraces] = {}
-        self._optimizer = optimizer_memory(engine.optimizer)
-        self._weights = _resident_weights(modules_of(engine.task))
-        self._trained = [p for p in engine.gradients.parameters.values() if p.requires_grad]
-        self._products = Products(engine.task.model) if self._device.type == "cpu" else None
+        self._optimizer = optimizer_memory(runner.optimizer)
+        self._weights = _resident_weights(modules_of(runner.task))
+        self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad]
+        self._products = Products(runner.task.model) if self._device.type == "cpu" else None
         self._runtime: int | None = None
         self._also_held = 0
         self._row_sizes: set[tuple[float, ...]] = set()
@@ -137,7 +137,7 @@ class Forecast:
         if (
             plan.chunked_loss
             and not self.caches_gradients
-            and (not batch_shape.validation or chunks_validation(self._engine.task))
+            and (not batch_shape.validation or chunks_validation(self._runner.task))
         ):
             probed = replace(probed, chunked_loss=True)
         key = (batch_shape, repr(probed) + " between calls" * between_calls)
@@ -175,7 +175,7 @@ class Forecast:
             runtime=self._runtime_share() + self._kernels_to_come(plan),
             weights=self._weights,
             gradients=round(peak.gradients),
-            optimizer=round(max(self._optimizer.state, state_bytes(self._engine.optimizer)) * trained_share),
+            optimizer=round(max(self._optimizer.state, state_bytes(self._runner.optimizer)) * trained_share),
             activations=round(peak.activations),
             data=self._data(batch, plan),
             allocator=0,
@@ -199,7 +199,7 @@ class Forecast:
                 self._uncap()
             self._traces = {key: traces for key, traces in self._traces.items() if traces.by_rows}
             self._graph_traces = {key: traces for key, traces in self._graph_traces.items() if traces.conclusive}
-            self._prober = Prober(self._engine, self._room, least_room=gauge.free(self._device) / 2)
+            self._prober = Prober(self._runner, self._room, least_room=gauge.free(self._device) / 2)
             footprint = self.footprint(plan)
         return footprint
 
@@ -250,7 +250,7 @@ class Forecast:
         if self._device.type != "cpu":
             # Copies on a side stream have a pool of their own. The host waits for each loss, which bounds it.
             return 2 * batch if plan.prefetch and self._device.type == "cuda" else 0
-        workers = workers_share(self._engine, self.sources, batch, plan)
+        workers = workers_share(self._runner, self.sources, batch, plan)
         return batch + sum(batch_shape.held for batch_shape in self.batch_shapes) + workers
 
     def _runtime_share(self) -> int:
@@ -261,7 +261,7 @@ class Forecast:
                 if self._device.type == "cpu"
                 else 0
             )
-            known = self._weights + state_bytes(self._engine.optimizer) + batches
+            known = self._weights + state_bytes(self._runner.optimizer) + batches
             self._runtime = max(gauge.used(self._device) - known, 0)
         return self._runtime
 
@@ -302,10 +302,10 @@ def _passes(batch_shape: BatchShape, plan: Plan, rows: int) -> list[tuple[int | 
     ]
 
 
-def workers_share(engine: Runner, sources: Sequence[Source], batch: int, plan: Plan) -> int:
+def workers_share(runner: Runner, sources: Sequence[Source], batch: int, plan: Plan) -> int:
     """What the loader processes take of a CPU's budget, with batches of so many bytes."""
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
-    trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
+    trained = sum(p.nbytes for p in runner.gradients.parameters.values() if p.requires_grad)
     forks = [source for source in sources if plan.prefetch and plan.processes == 1 and source.can_load_ahead]
     # One that loads ahead holds a batch's samples, the batch, and the one before. A check takes two more.
     return sum(LOADER_WORKER + 5 * batch + 3 * trained + source.copied_by_fork for source in forks) + sum(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from truefit.batches.batch import Batch
 from truefit.core.arguments import format_bytes
@@ -13,7 +14,7 @@ from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
 from truefit.engine.microbatch.grad_cache import GradCache
-from truefit.engine.runner import Runner
+from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
 from truefit.memory.footprint import Footprint
 from truefit.planner import speed
@@ -45,14 +46,14 @@ class Planner:
         may_chunk: False once the loss has failed in chunks.
     """
 
-    def __init__(self, engine: Runner, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
+    def __init__(self, runner: Runner, forecast: Forecast, base: Plan, *, may_be_inexact: bool = False) -> None:
         self.refusal: Unsplittable | None = None
         self.way = ""
-        self._engine, self._forecast = engine, forecast
+        self._runner, self._forecast = runner, forecast
         self._base, self._may_be_inexact = base, may_be_inexact
-        self._blocks = len(find_blocks(engine.task.model))
-        self._heaps = (None, "pooled", "lean") if heap.is_adjustable(engine.device) else (None,)
-        self._method_known, self._steps = False, 0
+        self._blocks = len(find_blocks(runner.task.model))
+        self._heaps = (None, "pooled", "lean") if heap.is_adjustable(runner.device) else (None,)
+        self._method_known, self._has_logs, self._steps = False, False, 0
         self.may_chunk, self._chunked, self._onednn = True, False, False
         self._options: dict[Plan, Option] = {}
         self._too_large: set[Plan] = set()  # they ran out of memory, whatever the forecast says
@@ -61,7 +62,7 @@ class Planner:
         """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
         started = started or time.monotonic()
         self._steps = steps or self._steps  # a plan made in mid-run is for the same run
-        bench = None if batch is None else Bench(self._engine, self._forecast, batch, self._steps)
+        bench = None if batch is None else Bench(self._runner, self._forecast, batch, self._steps)
         self._chunked &= self.may_chunk
         self._onednn = False
         best = self._search(batch)
@@ -72,6 +73,9 @@ class Planner:
             single = self._leanest()[-1]
             if self._splits_training(single) and self._forecast.footprint_beyond_budget(single):
                 self.learn_method(batch, single)
+        if best is None and self._forecast.split_calls and self._has_logs and self._runner.keeps_logs:
+            self._runner.keeps_logs, self._method_known, self._forecast.split_calls = False, False, set()
+            best = self._search(batch)  # the logs may be all that needs split calls
         if best is None and (self.refusal or self._forecast.split_calls) and self._may_be_inexact and self._base.exact:
             self._forecast.split_calls = set()
             self._base, self._method_known = replace(self._base, exact=False), False
@@ -82,7 +86,7 @@ class Planner:
                 chunked = [replace(plan, chunked_loss=not plan.chunked_loss) for plan in leanest]
                 with suppress(Exception):  # the model runs without chunks, so they are the cause
                     leanest += [plan for plan in chunked if self._forecast.footprint_beyond_budget(plan)]
-            raise budget_error(self._engine.task.model, self._forecast, leanest, self.refusal)
+            raise budget_error(self._runner.task.model, self._forecast, leanest, self.refusal)
         if bench is not None and may_gain_from_onednn(bench, best):
             best = self._with_onednn(bench, best)
         if bench is not None:
@@ -99,12 +103,12 @@ class Planner:
 
         `calls` says that another batch has needed split calls.
         """
-        engine = self._engine.twin(plan)
+        runner = self._runner.twin(plan)
         if calls:
-            engine.splitter.go_to_split_calls()
+            runner.splitter.go_to_split_calls()
         try:
-            with trial(engine), heap.set_to(engine.device, "lean"):
-                splitter = engine.choose_way(batch, plan.micro_batch or batch.rows)
+            with trial(runner), heap.set_to(runner.device, "lean"):
+                splitter = retry(partial(runner.choose_way, batch, plan.micro_batch or batch.rows))
             self._forecast.split_calls, self.way = splitter.calls.split if splitter.calls else set(), splitter.way
             self._forecast.caches_gradients = splitter.calls is None and isinstance(splitter.method, GradCache)
         except Unsplittable as refusal:
@@ -114,7 +118,7 @@ class Planner:
                 self.refusal = Unsplittable(f"the model or its loss fails on fewer rows ({error})")
             elif not is_out_of_memory(error):
                 raise
-        self._method_known = True
+        self._method_known, self._has_logs = True, bool(runner.objective.log_names)
         self._forecast.take_stock(sum(batch.sizes))
 
     def _with_chunks(self, bench: Bench, best: Option | None) -> Option | None:
@@ -260,7 +264,7 @@ class Planner:
         if (trace := self._forecast.trace(batch_shape, plan, micro_batch)) is None:
             return 0.0
         pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
-        seconds = speed.estimate(trace, micro_batches, plan, self._engine.device, pressure)
+        seconds = speed.estimate(trace, micro_batches, plan, self._runner.device, pressure)
         return seconds * (_SECOND_FORWARD if micro_batches > 1 and self._forecast.runs_twice else 1)
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
@@ -281,7 +285,7 @@ class Planner:
             passes = 1 if share > 0.2 else 2
             if time.monotonic() + (passes + 1) * share * times.get(option.plan, option.seconds) > deadline:
                 break
-            if (seconds := speed.measure(self._engine, option.plan, batch, passes)) is None:
+            if (seconds := speed.measure(self._runner, option.plan, batch, passes)) is None:
                 self._too_large.add(option.plan)
                 return self._timed(found, batch, deadline) if (found := self._search(batch)) else best
             seconds *= _SECOND_FORWARD if share < 1 and self._forecast.runs_twice else 1
@@ -306,7 +310,7 @@ class Planner:
     def _limited(self, option: Option) -> Plan:
         """The plan with the budget in it, if its heap could grow that far. It then keeps it under any Trainer."""
         footprint, budget = option.footprint, self._forecast.budget
-        if footprint is None or not heap.is_adjustable(self._engine.device):
+        if footprint is None or not heap.is_adjustable(self._runner.device):
             return option.plan
         holes = footprint.allocator + footprint.returned
         return (

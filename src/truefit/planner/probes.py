@@ -22,7 +22,7 @@ from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
 from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
 from truefit.engine.microbatch.call_parts import map_output
-from truefit.engine.runner import Runner
+from truefit.engine.runner import Runner, retry
 from truefit.integrations.pyg.sizes import NODES
 from truefit.memory import heap
 from truefit.memory.graph_trace import GraphTraces, Load
@@ -52,19 +52,19 @@ class Prober:
         hidden: modules whose calls show in a trace with their arguments and results alone.
     """
 
-    def __init__(self, engine: Runner, room: Callable[[], float], least_room: float = 0) -> None:
+    def __init__(self, runner: Runner, room: Callable[[], float], least_room: float = 0) -> None:
         """`least_room` is granted to the smallest pass that works, and only if it cannot be faked."""
-        self._engine, self._room, self._least_room = engine, room, least_room
+        self._runner, self._room, self._least_room = runner, room, least_room
         self.hidden: set[nn.Module] = set()
 
     def trace(self, batch_shape: BatchShape, plan: Plan, *, expected: float = 0) -> Traces:
         """`expected` is what one row may take, if something is known of it."""
-        engine, traces = self._engine.twin(plan), Traces()
+        runner, traces = self._runner.twin(plan), Traces()
         for rows in () if batch_shape.uncuttable else self._counts(batch_shape, traces):
             if (known := traces.of(rows)) is not None:
                 expected = known.peak()
             try:
-                trace = self._trace(engine, batch_shape, batch_shape.stand_in(rows), expected, first=not traces.by_rows)
+                trace = self._trace(runner, batch_shape, batch_shape.stand_in(rows), expected, first=not traces.by_rows)
             except Exception as error:
                 if is_out_of_memory(error):
                     traces.too_many = rows
@@ -77,7 +77,7 @@ class Prober:
                 traces.by_rows[rows] = trace
         if not traces.by_rows:  # the code takes whole batches only
             try:
-                if trace := self._trace(engine, batch_shape, batch_shape.stand_in(batch_shape.rows), None, first=True):
+                if trace := self._trace(runner, batch_shape, batch_shape.stand_in(batch_shape.rows), None, first=True):
                     traces.by_rows[batch_shape.rows] = trace
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -87,15 +87,15 @@ class Prober:
     def trace_graphs(self, batch_shape: BatchShape, plan: Plan) -> GraphTraces:
         """Small graphs first, which tell whether the largest may run."""
         assert batch_shape.graphs is not None
-        engine, traces = self._engine.twin(plan), GraphTraces()
+        runner, traces = self._runner.twin(plan), GraphTraces()
         for probe in batch_shape.graphs.probes:
-            if not self._add(engine, batch_shape, probe, traces) and probe.graph_sizes is not None and probe.rows == 2:
-                self._add(engine, batch_shape, probe.take([int(probe.graph_sizes.counts[:, NODES].argmax())]), traces)
+            if not self._add(runner, batch_shape, probe, traces) and probe.graph_sizes is not None and probe.rows == 2:
+                self._add(runner, batch_shape, probe.take([int(probe.graph_sizes.counts[:, NODES].argmax())]), traces)
         if not traces.probes and not traces.too_large:  # the code takes whole batches only
-            self._add(engine, batch_shape, batch_shape.stand_in(batch_shape.rows), traces)
+            self._add(runner, batch_shape, batch_shape.stand_in(batch_shape.rows), traces)
         return traces
 
-    def _add(self, engine: Runner, batch_shape: BatchShape, probe: Batch, traces: GraphTraces) -> bool:
+    def _add(self, runner: Runner, batch_shape: BatchShape, probe: Batch, traces: GraphTraces) -> bool:
         """False says that it does not fit."""
         assert probe.graph_sizes is not None
         load = Load.of(probe.graph_sizes)
@@ -103,7 +103,7 @@ class Prober:
             return False
         expected = known.peak() if (known := traces.of(load)) else 0
         try:
-            trace = self._trace(engine, batch_shape, probe, expected, first=known is None or expected <= self._room())
+            trace = self._trace(runner, batch_shape, probe, expected, first=known is None or expected <= self._room())
         except Exception as error:
             if probe.rows < batch_shape.rows and is_about_shapes(error):
                 return True
@@ -131,47 +131,49 @@ class Prober:
             yield from (rows for rows in _MORE_ROWS if rows <= batch_shape.rows and len(found) < len(_FEW_ROWS))
 
     def _trace(
-        self, engine: Runner, batch_shape: BatchShape, micro_batch: Batch, expected: float | None, *, first: bool
+        self, runner: Runner, batch_shape: BatchShape, micro_batch: Batch, expected: float | None, *, first: bool
     ) -> Trace | None:
         """None if it does not fit and cannot be faked. With nothing `expected`, faking is tried first."""
         room = self._room()
         hopeful = expected is not None and expected <= room
-        trace = (self._real(engine, micro_batch, batch_shape, room) if hopeful else None) or self._fake(
-            engine, micro_batch, batch_shape
+        trace = (self._real(runner, micro_batch, batch_shape, room) if hopeful else None) or self._fake(
+            runner, micro_batch, batch_shape
         )
         if trace is None and first and (not hopeful or self._least_room > room):
-            return self._real(engine, micro_batch, batch_shape, max(room, self._least_room))
+            return self._real(runner, micro_batch, batch_shape, max(room, self._least_room))
         return trace
 
-    def _real(self, engine: Runner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
+    def _real(self, runner: Runner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
         try:
-            return _record(engine, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
+            return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
         except OverLimit:
             pass
-        heap.release(engine.device, collect=True)
+        heap.release(runner.device, collect=True)
         return None
 
-    def _fake(self, engine: Runner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
-        if engine.plan.chunked_loss:  # the chunks depend on the labels' values
+    def _fake(self, runner: Runner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
+        if runner.plan.chunked_loss:  # the chunks depend on the labels' values
             return None
         try:
-            return _record(engine, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)
+            return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)
         except Exception:  # code that reads values cannot be faked, and fails in many ways
             return None
 
 
 @contextmanager
-def trial(engine: Runner, *, validation: bool = False) -> Iterator[None]:
+def trial(runner: Runner, *, validation: bool = False) -> Iterator[None]:
     """A pass that leaves buffers, attributes, modes, random state and gradients as they were, and warns of nothing."""
-    modules = modules_of(engine.task)
-    start = Snapshot.of(engine.task, engine.device)
-    evaluated = list(roots_of(engine.task).values()) if validation else []
-    try:
-        with modes_tried(modules, evaluated, training=False), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        engine.gradients.clear()
-        start.restore()
+    modules = modules_of(runner.task)
+    start = Snapshot.of(runner.task, runner.device)
+    evaluated = list(roots_of(runner.task).values()) if validation else []
+    with runner.gradients.aside(then_add=False):
+        runner.gradients.include(start.leaves())
+        try:
+            with modes_tried(modules, evaluated, training=False), warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            runner.gradients.clear()
+            start.restore()
 
 
 @contextmanager
@@ -196,18 +198,21 @@ def _calls_hidden(modules: set[nn.Module], ledger: Ledger) -> Iterator[None]:
 
 
 def _record(
-    engine: Runner, micro_batch: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None
+    runner: Runner, micro_batch: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None
 ) -> Trace:
     """With no `limit`, the tensors are fake."""
-    model = engine.task.model
-    while True:
+    model = runner.task.model
+
+    def attempt() -> Trace:
         ledger = Ledger(math.inf if limit is None else limit)
         with (
-            trial(engine, validation=not backward),
+            trial(runner, validation=not backward),
             faked() if limit is None else weights_guarded(model),
-            nullcontext() if limit is None else heap.set_to(engine.device, "lean"),
-            ledger.following(model, engine.gradients.parameters.values()),
+            nullcontext() if limit is None else heap.set_to(runner.device, "lean"),
+            ledger.following(model, runner.gradients.parameters.values()),
             _calls_hidden(hidden, ledger),
         ):
-            if engine.rehearse(micro_batch, backward=backward, audit=limit is not None):
-                return ledger.trace()
+            runner.rehearse(micro_batch, backward=backward, audit=limit is not None)
+            return ledger.trace()
+
+    return retry(attempt)

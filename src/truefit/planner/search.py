@@ -20,12 +20,10 @@ from truefit.distributed.local_weights import Originals, buffers_on
 from truefit.distributed.rank_context import is_in_group
 from truefit.engine.runner import Runner
 from truefit.memory import gauge
-from truefit.planner.budget_guard import BudgetGuard
+from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.planner.choice import Choice
 from truefit.planner.spread import CANNOT_SPREAD, spread_plan
 from truefit.task import Task, as_task, attached, build_optimizer
-
-_STEPS_OF_AN_ENDLESS_EPOCH = 1000
 
 
 def find_plan(
@@ -71,13 +69,13 @@ def explain_plan(
                 return choice
         warn(CANNOT_SPREAD)
     with untouched(task, device) as follow, attached(task):
-        engine = Runner(task, base, device, optimizer=follow(build_optimizer(task)))
-        guard = BudgetGuard(engine, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
+        runner = Runner(task, base, device, follow(build_optimizer(task)))
+        guard = BudgetGuard(runner, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
         with closing(guard):
             guard.watch(train)
             if task.val_data is not None:
                 guard.watch(Source(task, validation=True))
-            return guard.choose(None, steps or train.length() or _STEPS_OF_AN_ENDLESS_EPOCH)
+            return guard.choose(None, steps or train.length() or STEPS_IF_UNKNOWN)
 
 
 def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, device: torch.device) -> Choice | None:

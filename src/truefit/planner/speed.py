@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,7 +11,7 @@ from truefit.core.devices import synchronize
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
-from truefit.engine.runner import Runner
+from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
 from truefit.memory.trace import Trace
 from truefit.planner.probes import trial
@@ -52,19 +53,19 @@ def estimate(trace: Trace, micro_batches: float, plan: Plan, device: torch.devic
     return float(seconds * micro_batches)
 
 
-def measure(engine: Runner, plan: Plan, batch: Batch, passes: int) -> float | None:
+def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | None:
     """Seconds for the batch, from the fastest of some passes of one micro-batch. None if it runs out of memory."""
     try:
-        return _measure(engine, plan, batch, passes)
+        return retry(partial(_measure, runner.twin(plan), batch, passes))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    heap.release(engine.device, collect=True)
+    heap.release(runner.device, collect=True)
     return None
 
 
-def _measure(engine: Runner, plan: Plan, batch: Batch, passes: int) -> float:
-    engine, micro_batches = engine.twin(plan), batch.micro_batches(plan)
+def _measure(runner: Runner, batch: Batch, passes: int) -> float:
+    plan, micro_batches = runner.plan, batch.micro_batches(runner.plan)
     micro_batch, stretch = micro_batches[0], batch.rows / micro_batches[0].rows
     if batch.graph_sizes is not None:  # micro-batches of graphs differ, so one of the mean size stands for them
         micro_batch, stretch = (
@@ -72,17 +73,17 @@ def _measure(engine: Runner, plan: Plan, batch: Batch, passes: int) -> float:
             len(micro_batches),
         )
     split, times = micro_batch.rows < batch.rows, list[float]()
-    heap.release(engine.device)
-    with trial(engine), heap.set_to(engine.device, plan.heap):
-        with weights_guarded(engine.task.model) as written:  # this pass only warms up
-            engine.rehearse(micro_batch, watched=split)
+    heap.release(runner.device)
+    with trial(runner), heap.set_to(runner.device, plan.heap):
+        with weights_guarded(runner.task.model) as written:  # this pass only warms up
+            runner.rehearse(micro_batch, watched=split)
             unguarded = not written
         while unguarded and len(times) < passes:
             if not split:
-                engine.gradients.clear()
-            synchronize(engine.device)
+                runner.gradients.clear()
+            synchronize(runner.device)
             start = time.perf_counter()
-            if engine.rehearse(micro_batch, watched=split, audit=False):
-                synchronize(engine.device)
-                times.append(time.perf_counter() - start)
+            runner.rehearse(micro_batch, watched=split, audit=False)
+            synchronize(runner.device)
+            times.append(time.perf_counter() - start)
     return min(times, default=float("inf")) * stretch

@@ -12,11 +12,11 @@ import torch
 
 from truefit.core.errors import warn
 from truefit.distributed.allocation import allocation
-from truefit.engine.runner import Runner
 from truefit.planner.choice import Choice
 from truefit.training.interrupts import Interrupted
 from truefit.training.run import Callback, Run
 from truefit.training.run_report.files import FORMAT, JOURNAL, last_logged
+from truefit.training.task_engine import TaskEngine
 
 _LONGEST_ERROR = 4000
 
@@ -24,10 +24,10 @@ _LONGEST_ERROR = 4000
 class Journal(Callback):
     """Appends each event as it happens, so a kill loses none. It writes nothing without a run_dir or beyond rank 0."""
 
-    def __init__(self, run: Run, engine: Runner) -> None:
+    def __init__(self, run: Run, engine: TaskEngine) -> None:
         self._run, self._engine = run, engine
         self._folder = run.run_dir if engine.mesh.rank == 0 else None
-        self._splitter, self._checks = engine.splitter, 0
+        self._splitter, self._checks = engine.runner.splitter, 0
         self._warned = False
 
     @contextmanager
@@ -76,16 +76,16 @@ class Journal(Callback):
         self._write("plan", self._engine.steps, **details, stage_bytes=stages and stages.totals)
 
     def on_update(self, run: Run) -> None:
-        engine, splitter = self._engine, self._engine.splitter
+        engine, splitter = self._engine, self._engine.runner.splitter
         before = self._checks if splitter is self._splitter else 0
         self._splitter, self._checks = splitter, splitter.checks
         if splitter.checks > before:
             self._write("check", run.steps, of="split", passed=True, detail=(splitter.calls or splitter.method).name)
-        elif engine.checked and splitter.method.tolerant:
+        elif engine.runner.checked and splitter.method.tolerant:
             self._write("check", run.steps, of="split", passed=False, detail="exact=False lets the update differ")
-        elif engine.checked and splitter.unchecked:
+        elif engine.runner.checked and splitter.unchecked:
             self._write("check", run.steps, of="split", passed=False, detail="two rows do not fit in memory together")
-        if engine.checked and engine.plan.recompute:
+        if engine.runner.checked and engine.plan.recompute:
             self._write("check", run.steps, of="recomputation", passed=True, detail="")
 
     def _end(self, first_step: int, outcome: str, error: str | None = None) -> None:

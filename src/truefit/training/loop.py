@@ -1,5 +1,6 @@
 """The training loop: fetch, update, report, validate, save."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
@@ -11,18 +12,17 @@ from truefit.core.errors import DataError, warn
 from truefit.core.modes import adopt_modes
 from truefit.core.randomness import RandomState
 from truefit.data.source import Source
-from truefit.engine.runner import WHOLE, Runner
+from truefit.engine.runner import WHOLE
 from truefit.integrations.lightning.run_info import Position
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.budget_guard import BudgetGuard
-from truefit.task import attached
-from truefit.training import supervised
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
 from truefit.training.logs import TensorBoard
 from truefit.training.progress import Display
 from truefit.training.run import Hooks, Run
 from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
+from truefit.training.task_engine import TaskEngine
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Place:
 @dataclass
 class Loop:
     run: Run
-    engine: Runner
+    engine: TaskEngine
     guard: BudgetGuard
     train: Source
     val: Source | None
@@ -54,7 +54,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._first_modes = self._modes()
-        self.engine.batch_size = self.train.batch_size or 0
+        self.engine.runner.batch_size = self.train.batch_size or 0
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run = self.run
@@ -153,19 +153,19 @@ class Loop:
             raise
 
     def _update(self, batch: Batch) -> None:
-        run = self.run
-        with attached(run.task):
-            loss = supervised.compute(self.engine, self.guard, batch)
+        run, started = self.run, time.perf_counter()
+        self.engine.backward(batch)
         self._place.batch += 1
-        if loss is None:
+        if not (logs := dict(self.engine.logs)):
             if not self._skipped:
                 warn(f"Batch {self._place.batch} of epoch {run.epoch + 1} has no target. All such are skipped.")
             self._skipped = True
             return
         run.lr = float(self.engine.optimizer.param_groups[0].get("lr") or 0)
-        supervised.apply(self.engine)
+        self.engine.apply()
         run.steps = self.engine.steps
-        run.losses.append(loss)
+        run.losses.append(logs.pop("loss"))
+        run.logs = {"grad_norm": self.engine.runner.grad_norm, "seconds": time.perf_counter() - started} | logs
         if run.way != self.engine.way and (run.way or self.engine.way != WHOLE):
             self.display.say(f"From step {run.steps}: {self.engine.way}.")
         run.way = self.engine.way
@@ -180,7 +180,7 @@ class Loop:
         if place.epoch_to_close or (every and run.steps and run.steps % every == 0):
             self._validate()
         if place.epoch_to_close:
-            self.engine.end_epoch(run.metrics if self.val else None)
+            self.engine.schedule.after_epoch(run.metrics if self.val else None)
             place.epoch_to_close = False
         if self.saver and self.saver.due() and not self._finished():
             self._save()
@@ -195,7 +195,7 @@ class Loop:
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
             limit = self.limits.val_batches
-            run.metrics = supervised.evaluate(self.engine, self.guard, self.val, limit, self.interrupts)
+            run.metrics = self.engine.evaluate(self.val, limit, self.interrupts)
             self._place.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")

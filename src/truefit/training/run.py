@@ -22,6 +22,7 @@ class Run:
         losses: one for each update, from step 1, across restarts.
         lr: the rate of the last update, in the optimizer's first group.
         metrics: those of the last validation: "loss" and the Task's own.
+        logs: of the last update: the numbers that the step returned or logged, "grad_norm" and "seconds".
         plan: the one in use, which may have been tightened since the start.
         way: how batches are split under it, such as "gradient accumulation", and why no faster way is taken.
         peak_memory: the most bytes in use since this start, counted as a budget is, on the fullest device.
@@ -41,6 +42,7 @@ class Run:
     expected_memory: int | None = None
     stopping: bool = False
     way: str = ""
+    logs: dict[str, float] = field(default_factory=dict)
 
     @property
     def model(self) -> nn.Module:

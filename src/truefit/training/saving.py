@@ -13,10 +13,10 @@ from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
 from truefit.data.marks import DataMarks
 from truefit.data.source import Source
-from truefit.engine.runner import Runner
 from truefit.task import Task
 from truefit.training.monitor import Monitor
 from truefit.training.run import Callback
+from truefit.training.task_engine import TaskEngine
 
 _SECONDS_BETWEEN_SAVES = 600
 # A fixed list, so that a setting which a later torch adds is no difference.
@@ -29,7 +29,7 @@ class Saver:
     def __init__(
         self,
         store: Store,
-        engine: Runner,
+        engine: TaskEngine,
         identity: dict[str, Any],
         data: DataMarks,
         every: int | None,
@@ -37,7 +37,9 @@ class Saver:
         keep_best: int,
     ) -> None:
         self._store, self._engine, self._data, self._every = store, engine, data, every
-        self._identity = identity | {"scheduler": engine.scheduler and type(engine.scheduler).__name__}
+        self._identity = identity | {
+            "scheduler": engine.schedule.scheduler and type(engine.schedule.scheduler).__name__
+        }
         self._monitor, self._keep_best = monitor, keep_best
         self._best_scores: list[float] = []
         self._scored: tuple[int, float] | None = None

@@ -28,13 +28,11 @@ from truefit.distributed.mesh import Mesh
 from truefit.distributed.rank_context import RankContext
 from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
-from truefit.engine.runner import Runner
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.batch_shape import BatchShape
-from truefit.planner.budget_guard import BudgetGuard
+from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.task import Task, attached, build_optimizer, following
-from truefit.training import supervised
 from truefit.training.adapter_watch import AdapterWatch
 from truefit.training.callbacks import EarlyStopping
 from truefit.training.inputs import Inputs, run_info_of, run_length
@@ -49,10 +47,10 @@ from truefit.training.run import Callback, Run
 from truefit.training.run_report.files import METRICS
 from truefit.training.saving import Saver, identity_of
 from truefit.training.strategy import CannotSpread, DistributedStrategy, Strategy
+from truefit.training.task_engine import TaskEngine
 from truefit.training.tuning.tuner import Tuner
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-_STEPS_IF_UNKNOWN = 1000
 
 
 class Trainer:
@@ -226,7 +224,9 @@ class Trainer:
             meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train] if val is None else [train, val])
             optimizer = follow(build_optimizer(task))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
-            engine = Runner(task, plan, strategy.device, lambda: limits.total_steps(train), optimizer, mesh)
+            engine = TaskEngine(
+                task, plan, strategy.device, optimizer, total_steps=lambda: limits.total_steps(train), mesh=mesh
+            )
             stack.callback(engine.gradients.clear)
             saver = self._saver(stack, strategy, engine, identity, train)
             guard = self._guard(stack, engine, {train: limits.train_batches, val: limits.val_batches})
@@ -242,7 +242,7 @@ class Trainer:
             steps, saved = limits.stated_steps(train), saver.resume() if saver else None
             done = saved["engine"]["steps"] if saved else 0
             stack.enter_context(journal.of_start(done, steps, train.batch_size, parse_memory(self.memory)))
-            to_go = (_STEPS_IF_UNKNOWN if steps is None else steps) - done
+            to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
             with attached(task):
                 choice = strategy.adopt(guard, to_go, saved and saved["steward"])
             if saved:
@@ -251,7 +251,7 @@ class Trainer:
             del saved
             stack.enter_context(unsynced([task.metrics, *self.callbacks] if mesh.size > 1 else []))
             loop.start(stack)
-            choice = guard.reconsider(choice) if self.callbacks else choice  # they may have taken memory
+            choice = guard.reconsider() if self.callbacks else choice  # they may have taken memory
             meter.count_workers |= engine.plan.prefetch
             run.expected_memory = choice.footprint.total if choice.footprint else None
             journal.note_plan(choice)
@@ -272,10 +272,10 @@ class Trainer:
         with following(task, run_info), ExitStack() as stack:
             _, mesh, plan, _ = _enter_device(stack, task, strategy, [val])
             stack.enter_context(gradients_aside(task.model.parameters()))
-            engine = Runner.for_evaluation(task, plan, strategy.device, mesh)
+            engine = TaskEngine(task, plan, strategy.device, mesh=mesh)
             guard = self._guard(stack, engine, {val: limit})
             strategy.adopt(guard, 0)
-            return supervised.evaluate(engine, guard, val, limit)
+            return engine.evaluate(val, limit)
 
     def _processes(self, plan: Plan | None) -> int:
         if plan is None:
@@ -297,7 +297,7 @@ class Trainer:
         return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
 
     def _saver(
-        self, stack: ExitStack, strategy: Strategy, engine: Runner, identity: dict[str, Any], train: Source
+        self, stack: ExitStack, strategy: Strategy, engine: TaskEngine, identity: dict[str, Any], train: Source
     ) -> Saver | None:
         if self.run_dir is None:
             return None
@@ -308,8 +308,8 @@ class Trainer:
             store, engine, identity, DataMarks(train), self.checkpoint_every, self._monitor, self._keep[1]
         )
 
-    def _guard(self, stack: ExitStack, engine: Runner, limits: dict[Source | None, int | None]) -> BudgetGuard:
-        guard = stack.enter_context(closing(BudgetGuard(engine, parse_memory(self.memory))))
+    def _guard(self, stack: ExitStack, engine: TaskEngine, limits: dict[Source | None, int | None]) -> BudgetGuard:
+        guard = stack.enter_context(engine.within(parse_memory(self.memory)))
         for source, limit in limits.items():
             if source is not None:
                 guard.watch(stack.enter_context(closing(source)), limit or None)

@@ -1,4 +1,4 @@
-"""The first rule: in a loss that is any function of sums over rows, each sum is weighted by its derivative."""
+"""Gradient accumulation: in a loss that is any function of sums over rows, each sum is weighted by its derivative."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from truefit.core.state import Snapshot, modules_of
 from truefit.distributed.mesh import Retry
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import Gradients, no_gradient_error, parameters_under
-from truefit.engine.microbatch.method import BuffersMoved, Method, Observer
+from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.tracing.counts import Counts
 from truefit.engine.tracing.formula import (
@@ -73,26 +73,21 @@ class Accumulation(Method):
         self._growth[tally.signature] = growth
         tally.require(growth)
 
-    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> float | None:
+    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
         start = Snapshot(modules_of(self.objective.task), self.objective.device)
-        run_each, weights = self._passes if self.objective.mesh.size == 1 else self._passes_on_ranks, None
+        passes, weights = self._passes if self.objective.mesh.size == 1 else self._passes_on_ranks, None
         if self.count_first:
             weights = self._solve(micro_batches, Observer()).weights
             start.restore()
-        try:
-            solution, done = run_each(micro_batches, gradients, scale, weights)
-        except BuffersMoved:
-            start.restore()
-            gradients.clear()
-            solution, done = run_each(micro_batches, gradients, scale, weights)
+        solution, done = passes(micro_batches, gradients, scale, weights)
         if not done:
             self.count_first = True
             start.restore()
             gradients.clear()
-            solution, done = run_each(micro_batches, gradients, scale, solution.weights)
+            solution, done = passes(micro_batches, gradients, scale, solution.weights)
         if not done:
             raise Unsplittable("the same rows gave other denominators when they were run again", _USE_GLOBAL_GENERATORS)
-        return solution.loss
+        return solution.numbers()
 
     def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
         return self._solve(micro_batches, observe).loss
@@ -273,7 +268,7 @@ class MeanOfLosses(Method):
     def study(self, sample: Batch | None) -> None:
         """There is nothing to learn."""
 
-    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> float | None:
+    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
         def visit(micro_batch: Batch) -> float:
             loss = self.objective.run(micro_batch).loss()
             gradients.add([loss], [torch.full_like(loss, scale * micro_batch.rows / batch.rows)])
@@ -282,7 +277,7 @@ class MeanOfLosses(Method):
         totals: list[float] = []
         self.objective.mesh.run_each(micro_batches, visit, totals.append, backward=gradients.add, tolerant=True)
         gradients.finish()
-        return sum(totals) / batch.rows
+        return {"loss": sum(totals) / batch.rows}
 
     def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
         def visit(micro_batch: Batch) -> tuple[Any, float]:
@@ -308,10 +303,11 @@ def _ignores_rows(size: int | None, size_with_a_row_less: int | None) -> bool:
 
 
 def _go_back(gradients: Gradients, weighted: list[tuple[Reduction | Given, Tensor]], scale: float) -> None:
-    gradients.add(
-        [node.value for node, _ in weighted],
-        [(weight * (scale * getattr(node, "elements", 1))).to(node.value) for node, weight in weighted],
-    )
+    sums = [node.value for node, _ in weighted]
+    seeds = [(weight * (scale * getattr(node, "elements", 1))).to(node.value) for node, weight in weighted]
+    if sums:
+        torch.autograd.backward(sums, seeds, retain_graph=gradients.follow(sums))
+    gradients.widen()
 
 
 def _usable(estimate: Tensor | None, term: Reduction | Given, solved: bool, rows: int) -> Tensor:

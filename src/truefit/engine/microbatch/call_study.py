@@ -153,7 +153,7 @@ class CallStudy:
         """The first and the last micro-batch must give what they give among as many rows as fit."""
         if (rows := min(total, found.rows_that_fit(self._room, self._size))) <= self._size:
             return
-        quiet, many, few = Quiet(), Sites(), Sites()
+        quiet, many, few = Quiet(), Sites(with_numbers=True), Sites(with_numbers=True)
         with unless_out_of_memory(), self._trial(), found.forward_only(self._room), quiet:
             tensors = self._arguments.sample(cut.dims, 0, rows)
             with many:
@@ -168,7 +168,7 @@ class CallStudy:
                     errors = errors_between(*({"result": sketch_of(t.detach())} for t in (expected, result)))
                     if not errors["result"] <= rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes)):
                         raise _Whole
-            if first_different(many.seen, few.seen):
+            if first_different(many.seen, few.seen) or few.first_other_number(many):
                 raise _Whole
 
     def _in_parts(self, cut: Cut, tensors: Sequence[Tensor], sizes: list[int]) -> Any:

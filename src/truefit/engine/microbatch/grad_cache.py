@@ -1,4 +1,4 @@
-"""The second rule: any `loss(output, target)` is exact in two passes, if the model keeps rows apart."""
+"""Gradient caching: any `loss(output, target)` is exact in two passes, if the model keeps rows apart."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from truefit.core.errors import Unsplittable
 from truefit.core.randomness import RandomState
 from truefit.core.state import Buffers, Snapshot, identical, modules_of
 from truefit.engine.gradients import Gradients, no_gradient_error
-from truefit.engine.microbatch.method import Method, Observer
+from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.microbatch.registered import RegisteredTerms
 from truefit.engine.microbatch.self_check import projection
 from truefit.engine.objective import Objective, Outcome
@@ -32,7 +32,7 @@ class GradCache(Method):
     draw other dropout masks.
     """
 
-    name = "two passes"
+    name = "gradient caching"
     way = "gradient caching"
 
     def __init__(self, objective: Objective, *, tolerant: bool = False) -> None:
@@ -65,7 +65,7 @@ class GradCache(Method):
     def traced(self, data: Any) -> Any:
         return self.objective.run_model(data)
 
-    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> float | None:
+    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
         mesh, device, modules = self.objective.mesh, self.objective.device, modules_of(self.objective.task)
         start = Snapshot(modules, device)
 
@@ -73,14 +73,14 @@ class GradCache(Method):
             if outcome.total.isfinite():
                 if not outcome.total.requires_grad:
                     raise no_gradient_error()
-                gradients.add([outcome.total], [torch.full_like(outcome.total, scale)])
+                (outcome.total * scale).backward(retain_graph=gradients.follow([outcome.total]))
             for whole in joined:
-                whole.gradient = whole.tensor.grad
+                whole.gradient, whole.tensor.grad = whole.tensor.grad, None
             return joined
 
         loss, joined = self._first_pass(batch, micro_batches, go_back)
         if loss is None or not math.isfinite(loss):
-            return loss
+            return {} if loss is None else {"loss": loss}
         end, buffers = RandomState.capture(device), Buffers(modules)
 
         start.restore()
@@ -103,7 +103,7 @@ class GradCache(Method):
         gradients.finish()
         end.restore()
         buffers.restore()
-        return loss
+        return {"loss": loss}
 
     def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
         loss, seen = self._first_pass(

@@ -11,11 +11,13 @@ from truefit.batches.batch import Batch
 from truefit.core.devices import on_host
 from truefit.core.errors import Unsplittable
 from truefit.core.state import Buffers, modules_of
-from truefit.distributed.mesh import StageDone
+from truefit.distributed.mesh import Retry, StageDone
 from truefit.engine.gradients import Gradients
 from truefit.engine.microbatch.masks import Noise
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.tracing.formula import Formula
+
+Logs = dict[str, float]  # "loss" and what the step logs, or nothing if the batch has no target
 
 
 class Observer:
@@ -47,8 +49,8 @@ class Method(ABC):
         """Learns what changes with the number of rows, from a few of them. None says that no two rows fit."""
 
     @abstractmethod
-    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> float | None:
-        """Leaves `scale` × the whole batch's gradient, and returns its loss, or None if it has no target."""
+    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
+        """Leaves `scale` × the whole batch's gradient."""
 
     @abstractmethod
     def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
@@ -61,7 +63,7 @@ class Method(ABC):
     def traced(self, data: Any) -> Any:
         """Runs the code in which rows must stay apart, and returns its results."""
         outcome = self.objective.run_on(data)
-        return outcome.total, outcome.count, outcome.registered
+        return outcome.total, outcome.count, outcome.registered, outcome.logs
 
     def tells_counts(self) -> bool:
         """Whether a count that is taken just now is replaced by that of the whole batch."""
@@ -69,10 +71,6 @@ class Method(ABC):
 
     def turns(self, *, at_rest: bool = False) -> "Turns":
         return Turns(self.objective, self.noise, tolerant=self.tolerant, at_rest=at_rest)
-
-
-class BuffersMoved(Exception):
-    """Micro-batches that were expected to leave the buffers alone did not, so they have to run again."""
 
 
 class Turns:
@@ -109,9 +107,9 @@ class Turns:
             self._row, self._number = self._row + micro_batch.rows, self._number + 1
 
     def finish(self) -> bool:
-        """After the last forward pass. True if none has changed a buffer."""
+        """After the last forward pass. True if none has changed a buffer. If one has, unexpectedly, all run again."""
         if any(on_host(self._changes)):
-            raise BuffersMoved
+            raise Retry
         return self._after in (None, self._before)
 
     def _compare(self) -> None:

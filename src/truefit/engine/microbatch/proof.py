@@ -79,11 +79,11 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
     method, mesh = method.for_check(), method.objective.mesh
     if (rows := min(batch.rows, *mesh.gather(proof.study.rows_that_fit(room, size)))) <= size:
         return
-    sample, quiet, sites = batch.take(slice(rows)), Quiet(), Sites()
+    sample, quiet, sites = batch.take(slice(rows)), Quiet(), Sites(with_numbers=True)
     first = min(size, _FEW_ROWS)  # or two large micro-batches might both be beyond a threshold
     micro_batches = [sample.take(slice(first)), *sample.take(slice(first, None)).split(size)]
 
-    def visit(micro_batch: Batch) -> float:
+    def visit(sites: Sites, micro_batch: Batch) -> float:
         data = micro_batch.on(method.objective.device)
         with method.objective.computing(), sites:
             outcome = method.objective.run_on(data)
@@ -91,7 +91,7 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
 
     with unless_out_of_memory():
         with _trial(method), proof.study.forward_only(room), quiet:
-            whole = mesh.run(sample, visit)
+            whole = mesh.run(sample, functools.partial(visit, sites))
         allowed = rounding.tolerance(max(mesh.gather(rounding.coarsest_epsilon(quiet.dtypes))))
         method.objective.sites.clear()
         with _trial(method), proof.study.forward_only(room), quiet:
@@ -100,6 +100,11 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
             raise Unsplittable(f"{site} runs for {rows} rows and not for a micro-batch, or the other way round")
         if math.isfinite(whole) and split is not None and not abs(split - whole) <= allowed * (abs(whole) + 1e-2):
             raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
+        if mesh.size == 1 and not method.tells_counts() and any(site.code and not site.trusted for site in sites.seen):
+            with _trial(method), proof.study.forward_only(room), quiet:
+                visit(few := Sites(with_numbers=True), micro_batches[0])
+            if site := few.first_other_number(sites):
+                raise Unsplittable(f"{site} computes with another number for {rows} rows than for {first}")
 
 
 def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callable[[Prepared], None]) -> None:

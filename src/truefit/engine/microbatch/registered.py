@@ -1,4 +1,4 @@
-"""The loss terms that a model registers, for a batch that takes two passes."""
+"""The loss terms that a model registers, for gradient caching."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _REMEDY = "Register a sum or a mean over the rows, in every forward pass."
 
 
 class RegisteredTerms:
-    """They do not go through the model's output, so they are weighted as in the first rule, by their formula."""
+    """They do not go through the model's output, so they are weighted as in gradient accumulation, by their formula."""
 
     def __init__(self, *, tolerant: bool) -> None:
         self._tolerant = tolerant

@@ -17,12 +17,13 @@ from truefit.distributed.mesh import Mesh
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import Gradients, no_gradient_error
 from truefit.engine.microbatch.leftovers import Leftovers, leftovers
-from truefit.engine.microbatch.method import Method, Observer
+from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.quiet import Quiet
 
 _SKETCH_WIDTH = 4093  # prime, so that it lines up with no row of a weight
 BOOST = 2.0**10  # so that a hook which clips large gradients, and would clip each micro-batch's, does so here
 _LOSS = "the loss"
+_OTHER = "the "  # starts no name of a parameter
 
 Sketches = dict[str, Tensor]
 
@@ -45,6 +46,7 @@ def check(
     attributes, quiet = Attributes(modules_of(objective.task)), Quiet()
     left_by_whole: Leftovers = {}
     left_by_parts: Leftovers = {}
+    whole_logs: Logs = {}
 
     @contextmanager
     def trial(left: Leftovers | None = None) -> Iterator[None]:
@@ -68,23 +70,24 @@ def check(
     studied, method = method, method.for_check()
 
     def whole(jitter: float = 0, factor: float = 1) -> Sketches:
-        def visit(batch: Batch) -> float:
-            loss = method.objective.run(batch).loss()
+        def visit(batch: Batch) -> Logs:
+            loss = (outcome := method.objective.run(batch)).loss()
             if gradients is not None and loss.isfinite():
                 if not loss.requires_grad:
                     raise no_gradient_error()
-                (loss * (scale * factor)).backward()
-            return loss.item()
+                (loss * (scale * factor)).backward(retain_graph=gradients.follow([loss]))
+            return outcome.numbers(loss)
 
         with (
             trial(None if jitter else left_by_whole),
             rounding.jittered(objective.task.model, jitter) if jitter else nullcontext(),
         ):
-            loss = mesh.run(sample, visit, backward=None if gradients is None else gradients.add)
+            logs = mesh.run(sample, visit, backward=None if gradients is None else gradients.add)
             if gradients is not None:
                 gradients.finish()
                 gradients.multiply(1 / factor)
-            return sketches_of(loss, gradients, mesh)
+            whole_logs.update({} if jitter else logs)
+            return sketches_of(logs["loss"], gradients, mesh)
 
     quiet.dtypes.clear()
     expected = whole()
@@ -99,9 +102,10 @@ def check(
     with trial(left_by_parts):
         micro_batches = [trim(sample.take(rows)) for rows in (slice(cut), slice(cut, None))]
         if gradients is None:
-            found = sketches_of(method.forward(sample, micro_batches, Observer()), None, mesh)
+            logs, found = {}, sketches_of(method.forward(sample, micro_batches, Observer()), None, mesh)
         else:
-            found = sketches_of(method.backward(sample, micro_batches, gradients, scale), gradients, mesh)
+            logs = method.backward(sample, micro_batches, gradients, scale)
+            found = sketches_of(logs.get("loss"), gradients, mesh)
         host_draws = RandomState.capture().host_draws_since(start.random)
 
     if objective.precision == "fp16" and not _finite(found):  # an overflow, which lowers the scale
@@ -115,6 +119,9 @@ def check(
             errors = {name: error for name, error in errors.items() if error > allowed + 2 * noise.get(name, 0)}
     if errors:
         raise _refusal(errors, sample.rows, host_draws)
+    for name in logs.keys() - {"loss"}:
+        if abs(logs[name] - whole_logs.get(name, math.inf)) > allowed * (abs(logs[name]) + 1e-2):
+            raise Unsplittable(f"on {sample.rows} rows, the logged {name!r} differs between the whole and its parts")
 
     # Only the first replica has run the whole, and each of its stages knows of its own leftovers.
     suspects = [left for key, left in left_by_parts.items() if left.differs(left_by_whole.get(key), allowed)]
@@ -157,8 +164,9 @@ def _shows_something(sketches: Sketches) -> bool:
 def sketches_of(loss: float | None, gradients: Gradients | None, mesh: Mesh) -> Sketches:
     """Each gradient folded into a few thousand sums, so that the check holds no second copy of them."""
     sketches = {_LOSS: torch.tensor([math.nan if loss is None else loss], dtype=torch.float64)}
-    for name, gradient in (gradients.named(once=True) if gradients else {}).items():
-        sketches[name] = _folded(gradient)
+    if gradients is not None:
+        sketches |= {name: _folded(gradient) for name, gradient in gradients.named(once=True).items()}
+        sketches |= {_OTHER + name: _folded(t.grad) for name, t in gradients.others().items() if t.grad is not None}
     return {name: sketch for own in mesh.gather(sketches) for name, sketch in own.items()}
 
 
@@ -187,7 +195,9 @@ def _folded(tensor: Tensor) -> Tensor:
 
 
 def errors_between(expected: Sketches, found: Sketches) -> dict[str, float]:
-    names = [name for name in expected | found if name != _LOSS]
+    # A leaf that only one side has was made by that side's own pass.
+    names = [name for name in expected | found if not name.startswith(_OTHER) or name in expected.keys() & found.keys()]
+    names = [name for name in names if name != _LOSS]
     zero = torch.zeros(())
     scales = rounding.gradient_scales({name: rounding.norm(expected.get(name, zero)) for name in names})
     if not names:

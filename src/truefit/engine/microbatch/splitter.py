@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from truefit.batches.batch import Batch
 from truefit.core.errors import TruefitError, Unsplittable, warn
@@ -52,8 +51,12 @@ class Splitter:
     """
 
     def __init__(self, objective: Objective, plan: Plan, room: Room) -> None:
-        self._objective, self._room = objective, room
+        self._objective, self._plan, self._room = objective, plan, room
         self._is_alone = plan.exact and plan.processes == 1
+        self._start_over()
+
+    def _start_over(self) -> None:
+        objective, plan = self._objective, self._plan
         self.calls: SplitCalls | None = None
         self.draws_alike = True
         self._proof: Proof | None = None
@@ -66,7 +69,7 @@ class Splitter:
         self._restudied: int | None = None
         self._start = 0
         self._refusal: Unsplittable | None = None
-        self._check_rows, self._plan, self._uneven_checked = plan.check_rows, plan, False
+        self._check_rows, self._uneven_checked = plan.check_rows, False
         self._ways_out = _WAYS_OUT if plan.replicas == 1 or plan.micro_batch else _WAYS_OUT_OF_REPLICAS
         self.checks = self._refusals = 0
 
@@ -84,9 +87,11 @@ class Splitter:
 
     def state_dict(self) -> dict[str, Any]:
         """What has been learned that changes the order of sums, and so the last bits of later updates."""
-        return {"refusals": self._refusals, "count_first": getattr(self.method, "count_first", False)}
+        count_first, keeps_logs = getattr(self.method, "count_first", False), self._objective.keeps_logs
+        return {"refusals": self._refusals, "count_first": count_first, "keeps_logs": keeps_logs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._objective.keeps_logs = state.get("keeps_logs", True)
         while self._refusals < state["refusals"] and (self._methods[1:] or self._inexact or self._may_split_calls):
             self._move_on()
         if isinstance(self.method, Accumulation):
@@ -99,11 +104,11 @@ class Splitter:
         if self.calls is not None:
             self.calls.begin(check=check)
 
-    def prove_if_due(self, batch: Batch, size: int, *, training: bool) -> None:
-        """Once, and again on a new course, or on several ranks at each check. The Watch has the rules for graphs."""
+    def prove_if_due(self, batch: Batch, size: int, gradients: Gradients | None) -> None:
+        """Once, and again when a new line runs; on several ranks, at each check. Graphs are left to the Watch."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
-        mesh, model = self._objective.mesh, self._objective.task.model
-        if self._is_alone and self._due and training and (name := _hooked_weight(model)):
+        mesh, model, training = self._objective.mesh, self._objective.task.model, gradients is not None
+        if self._is_alone and self._due and gradients is not None and (name := _hooked_leaf(gradients)):
             raise Unsplittable(f"a hook changes the gradient of {name!r}, and would do so for each micro-batch")
         if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
             return
@@ -176,7 +181,7 @@ class Splitter:
     def check_if_due(
         self, batch: Batch, micro_batches: list[Batch], gradients: Gradients | None, scale: float = 1.0
     ) -> None:
-        self.prove_if_due(batch, micro_batches[0].rows, training=gradients is not None)
+        self.prove_if_due(batch, micro_batches[0].rows, gradients)
         self._compare_if_due(batch, micro_batches, gradients, scale)
         if gradients is not None:
             self.compare_at_size(batch, micro_batches[0].rows)
@@ -236,10 +241,12 @@ class Splitter:
         """Prepares another attempt at what failed, or raises if there is none to make."""
         if isinstance(error, Retry):
             return
+        if isinstance(error, Unsplittable) and self._is_at_the_last_way and self._gives_up_logs():
+            return
         if self.calls is not None:
             raise error
         if not isinstance(error, Unsplittable):
-            # A loss may be written for one size of batch, and two passes give it that size.
+            # A loss may be written for one size of batch, and gradient caching gives it that size.
             # And a step may use a count as a size, which that of the whole batch is not.
             curable = isinstance(self.method, WholeCounts) or any(isinstance(m, GradCache) for m in self._methods[1:])
             # With split calls the step gets the whole batch, so an error of its own shows there.
@@ -259,12 +266,24 @@ class Splitter:
         if not (isinstance(self.method, WholeCounts) and self._refusal):  # the earlier cause says more
             self._refusal = Unsplittable(getattr(error, "cause", str(error)), getattr(error, "remedy", ""))
         self._why = self._why if self._why and len(self._methods) > 1 else self._refusal.cause
-        if len(self._methods) == 1 and not self._may_split_calls:
+        if self._is_at_the_last_way:
             cause, remedy = self._refusal.cause, self._refusal.remedy
             if not self._inexact:
                 raise Unsplittable(cause, f"{remedy} {self._ways_out}".strip()) from None
             warn(f"exact=False: the batch is split although {cause}. The update is not that of the whole batch.")
         self._move_on()
+
+    @property
+    def _is_at_the_last_way(self) -> bool:
+        return len(self._methods) == 1 and not self._may_split_calls
+
+    def _gives_up_logs(self) -> bool:
+        """They may be all that stands in the way, and are no reason to refuse a run."""
+        if not (self._objective.keeps_logs and any(self._objective.mesh.gather(self._objective.log_names))):
+            return False
+        self._objective.keeps_logs = False
+        self._start_over()
+        return True
 
     def go_to_split_calls(self) -> None:
         while self._may_split_calls:
@@ -291,8 +310,9 @@ class Splitter:
         return [batch.take(slice(start, start + rows)) for start in starts]
 
 
-def _hooked_weight(model: nn.Module) -> str | None:
-    return next((name for name, weight in model.named_parameters() if any(map(acts, gradient_hooks(weight)[0]))), None)
+def _hooked_leaf(gradients: Gradients) -> str | None:
+    leaves = gradients.parameters | gradients.others()
+    return next((name for name, leaf in leaves.items() if any(map(acts, gradient_hooks(leaf)[0]))), None)
 
 
 def _on_fewer_rows(error: Exception) -> Unsplittable:

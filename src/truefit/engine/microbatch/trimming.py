@@ -49,7 +49,7 @@ class Trimmer:
         alike = len(widths) == len(self._widths)
         if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
             return None
-        self._splitter.prove_if_due(batch, size, training=True)
+        self._splitter.prove_if_due(batch, size, gradients)
         # A model may change its ways beyond some length, as rotary embeddings that stretch do.
         wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
         if due or wider:

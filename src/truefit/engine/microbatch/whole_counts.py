@@ -10,7 +10,7 @@ from truefit.core.errors import Unsplittable
 from truefit.core.state import Snapshot, modules_of, weights_guarded
 from truefit.engine.gradients import Gradients
 from truefit.engine.microbatch.accumulate import Accumulation
-from truefit.engine.microbatch.method import Observer
+from truefit.engine.microbatch.method import Logs, Observer
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.tracing.counts import Counts, add_up
 from truefit.engine.tracing.formula import Formula, Growth
@@ -33,7 +33,7 @@ class WholeCounts(Accumulation):
             raise Unsplittable("two rows do not fit in memory together")
         self._study_rows = sample.rows
 
-    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> float | None:
+    def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
         self._count(batch, micro_batches)
         return super().backward(batch, micro_batches, gradients, scale)
 

@@ -9,8 +9,8 @@ import copy
 import enum
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import tree
-from truefit.core.devices import for_float64, on_host, widened
+from truefit.core.devices import for_float64, read_numbers, widened
 from truefit.core.errors import Unsplittable
 from truefit.core.state import identical
 
@@ -55,6 +55,8 @@ class Given:
 class Call:
     """A torch function applied to other nodes. They fill the template's `SLOT`s, in order."""
 
+    detaches = False  # no part of a signature, since a check may run the same code with no gradients
+
     def __init__(self, function: Callable[..., Any], template: Any, operands: "list[Node]", in_place: bool) -> None:
         self.function, self.template, self.operands, self.in_place = function, template, operands, in_place
 
@@ -84,6 +86,7 @@ class _Instruction(NamedTuple):
     template: Any
     operands: tuple[int, ...]
     in_place: bool
+    detaches: bool
 
 
 class Formula:
@@ -91,7 +94,8 @@ class Formula:
 
     Attributes:
         inputs: its Reductions and Givens. The results of `program` follow them in one numbering.
-        registered: the nodes that only the terms that the model registered use.
+        beside: the nodes that only logs, and the terms that the model registered, use.
+        logs: the node of each number that the step returned beside its loss.
         signature: equal for two micro-batches that compute their loss in the same way.
         mixed: why the formula does not hold for a batch in micro-batches, if it does not.
     """
@@ -104,26 +108,29 @@ class Formula:
         counts: set[float],
         rows: int,
         registered: Node | None = None,
+        logs: Mapping[str, Node] = {},
     ) -> None:
         self.rows, self.counts = rows, counts
-        beside: list[Node] = []
+        own = learned = set(_in_order([loss]))
         if registered is not None:
-            own = _in_order([loss])
             loss = Call(torch.add, ((SLOT, SLOT), {}), [loss, registered], in_place=False)
-            beside = [node for node in _in_order([registered]) if node not in own]
-        used = {id(node) for node in _in_order([loss])}
+            learned = set(_in_order([loss]))
+        used = learned.union(_in_order(logs.values()))
         # Models also branch on sums, to pick a faster kernel. That is no part of the loss.
         branches = [branch for branch in branches if any(_decides(node, used) for node in _in_order([branch[0]]))]
-        nodes = _in_order([loss, *(node for node, _ in branches)])
-        self.inputs = [node for node in nodes if not isinstance(node, Call)]
+        nodes = _in_order([loss, *(node for node, _ in branches), *logs.values()])
+        inputs = [node for node in nodes if not isinstance(node, Call)]
+        # No backward pass may start from a log: even with a weight of 0 it would leave gradients, or NaN.
+        self.inputs = [_without_gradient(node) if node in used and node not in learned else node for node in inputs]
         calls = [node for node in nodes if isinstance(node, Call)]
-        number = {id(node): index for index, node in enumerate([*self.inputs, *calls])}
+        number = {id(node): index for index, node in enumerate([*inputs, *calls])}
         self.program = [
-            _Instruction(call.function, call.template, tuple(number[id(o)] for o in call.operands), call.in_place)
-            for call in calls
+            _Instruction(c.function, c.template, tuple(number[id(o)] for o in c.operands), c.in_place, c.detaches)
+            for c in calls
         ]
         self.loss = number[id(loss)]
-        self.registered = {number[id(node)] for node in beside}
+        self.beside = {number[id(node)] for node in used - own}
+        self.logs = {name: number[id(node)] for name, node in logs.items()}
         self.count = None if count is None else number[id(count)]
         self.branches = [(number[id(node)], taken) for node, taken in branches]
         self.mixed = next((node.mixed for node in self.inputs if isinstance(node, Reduction) and node.mixed), None)
@@ -131,6 +138,7 @@ class Formula:
             tuple(map(_outline, self.inputs)),
             tuple((_name(step.function), _text(step.template), step.operands) for step in self.program),
             tuple(self.branches),
+            tuple(self.logs.items()),
         )
 
     def detached(self) -> "Formula":
@@ -176,6 +184,10 @@ class Solution:
 
     loss: float | None
     weights: dict[int, Tensor]
+    logs: dict[str, float] = field(default_factory=dict)
+
+    def numbers(self) -> dict[str, float]:
+        return {} if self.loss is None else {"loss": self.loss, **self.logs}
 
 
 class Tally:
@@ -189,7 +201,8 @@ class Tally:
 
     def add(self, formula: Formula) -> None:
         if self.signature is None:
-            self.signature, self._program, self._registered = formula.signature, formula.program, formula.registered
+            self.signature, self._program, self._beside = formula.signature, formula.program, formula.beside
+            self._logs = formula.logs
             self._loss, self._count, self._branches = formula.loss, formula.count, formula.branches
         elif formula.signature != self.signature:
             raise Unsplittable(
@@ -238,19 +251,21 @@ class Tally:
             if stretch == 1 and any(bool(values[index]) != taken for index, taken in self._branches):
                 raise Unsplittable("the code branches on a sum, and the whole batch takes the other branch")
             loss = values[self._loss]
-            value = self._value(loss, values) if stretch == 1 or loss.is_cpu else math.nan  # an estimate does not wait
+            value, logs = self._read(values) if stretch == 1 or loss.is_cpu else (math.nan, {})  # no estimate waits
             if value is None:
                 return Solution(None, {})
             if not loss.requires_grad:
-                return Solution(value, {})
+                return Solution(value, {}, logs)
             found = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
             weights = {index: weight for index, weight in zip(sources, found, strict=True) if weight is not None}
-        return Solution(value, {index: weight.detach() for index, weight in weights.items()})
+        return Solution(value, {index: weight.detach() for index, weight in weights.items()}, logs)
 
-    def _value(self, loss: Tensor, values: dict[int, Any]) -> float | None:
-        count = torch.as_tensor(1 if self._count is None else values[self._count])
-        value, divisor = map(float, on_host([loss, count]))
-        return None if divisor == 0 or (math.isnan(value) and self._empty()) else value
+    def _read(self, values: dict[int, Any]) -> tuple[float | None, dict[str, float]]:
+        """The loss and the logs."""
+        wanted = (self._loss, self._count, *self._logs.values())
+        read = read_numbers({index: values.get(index, 1) for index in wanted})  # type: ignore[arg-type]
+        is_empty = read[self._count] == 0 or (math.isnan(read[self._loss]) and self._empty())
+        return None if is_empty else read[self._loss], {name: read[index] for name, index in self._logs.items()}
 
     def _replay(self, values: dict[int, Any]) -> None:
         for step in self._program:
@@ -259,11 +274,12 @@ class Tally:
             if step.in_place:
                 args = (args[0].clone(), *args[1:])
             result = step.function(*args, **kwargs)
-            values[len(values)] = args[0] if step.in_place else result
+            result = args[0] if step.in_place else result
+            values[len(values)] = result.detach() if step.detaches else result
 
     def _empty(self) -> bool:
         """Whether the loss is 0/0 for want of a target, and not NaN for another reason."""
-        sums = [s for index, s in self._sums.items() if index not in self._registered]
+        sums = [s for index, s in self._sums.items() if index not in self._beside]
         return all(s.total.isfinite().all() and not (s.differentiable and s.total.any()) for s in sums) and any(
             s.count == 0 or (s.count is None and not s.total.any()) for s in sums
         )
@@ -358,8 +374,14 @@ def _outline(node: Reduction | Given) -> Any:
     return kind, tuple(getattr(node.value, "shape", ()))
 
 
-def _decides(node: Node, used: set[int]) -> bool:
-    return isinstance(node, Reduction) and (id(node) in used or node.value.requires_grad)
+def _without_gradient(node: Reduction | Given) -> Reduction | Given:
+    node = copy.copy(node)
+    node.value = node.value.detach() if isinstance(node.value, Tensor) else node.value
+    return node
+
+
+def _decides(node: Node, used: set[Node]) -> bool:
+    return isinstance(node, Reduction) and (node in used or node.value.requires_grad)
 
 
 def _in_order(roots: Iterable[Node]) -> list[Node]:

@@ -5,6 +5,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truefit.core.torch_private import dropped_arguments
@@ -50,13 +52,38 @@ def site_of(function: str) -> Site:
 class Sites(TorchFunctionMode):
     """Collects the calls that run inside it. One that no study has seen has not been shown to keep rows apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_numbers: bool = False) -> None:
         super().__init__()
         self.seen: set[Site] = set()
+        self._numbers: set[tuple[Site, float, torch.Size]] = set()
+        self._with_numbers = with_numbers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(site_of(plain_name(function)[0]))
-        return function(*args, **{**(kwargs or {}), **dropped_arguments(function)})
+        self.seen.add(site := site_of(plain_name(function)[0]))
+        result = function(*args, **(kwargs := {**(kwargs or {}), **dropped_arguments(function)}))
+        if self._with_numbers and site.code is not None and not site.trusted and _has_real_values(result):
+            numbers = [number for number in (*args, *kwargs.values()) if type(number) in (int, float)]
+            self._numbers |= {(site, number, result.shape) for number in numbers if number == number}
+        return result
+
+    def first_other_number(self, on_more_rows: "Sites") -> Site | None:
+        """A line that computes fewer rows with another Python number. That may change the gradient and not the loss."""
+        numbers = {(site, number) for site, number, _ in on_more_rows._numbers}
+        shapes = {(site, shape) for site, _, shape in on_more_rows._numbers}
+        others = {
+            site
+            for site, number, shape in self._numbers
+            if (site, number) not in numbers and (site, shape) not in shapes and not _is_a_size(number, shape)
+        }
+        return first_new(others, set())
+
+
+def _has_real_values(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.is_floating_point() and not result.is_nested
+
+
+def _is_a_size(number: float, shape: torch.Size) -> bool:
+    return isinstance(number, int) and number in shape
 
 
 def first_different(some: set[Site], others: set[Site]) -> Site | None:

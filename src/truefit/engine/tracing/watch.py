@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
@@ -25,6 +25,7 @@ from truefit.integrations.pyg import structure as pyg
 
 _ESCAPES = frozenset(("item", "tolist", "numpy", "array", "__bool__", "__int__", "__float__", "__index__"))
 _SIZES = frozenset(("len", "numel", "nelement", "size", "shape"))
+_REGISTERED = "an adapter_loss"
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
@@ -103,7 +104,13 @@ class Watch(TorchFunctionMode):
         return isinstance(self._read(tensor), _Scalar)
 
     def formula(
-        self, total: Tensor, count: Any = None, registered: Tensor | None = None, *, trust_total: bool = False
+        self,
+        total: Tensor,
+        count: Any = None,
+        registered: Tensor | None = None,
+        logs: Mapping[str, Any] = {},
+        *,
+        trust_total: bool = False,
     ) -> Formula:
         """The formula of `total / count + registered`. With `trust_total`, the total is one sum as it stands."""
         mark = self._read(total)
@@ -121,13 +128,14 @@ class Watch(TorchFunctionMode):
             mark = self._read(count) if isinstance(count, Tensor) else None
             divisor = mark.node if isinstance(mark, _Scalar) else Given(count, declared=True)
             node = Call(torch.div, ((SLOT, SLOT), {}), [node, divisor], in_place=False)
-        terms = None if registered is None else self._node_of_terms(registered)
-        formula = Formula(node, divisor, self._branches, self._counted(), self._rows, terms)
+        terms = None if registered is None else self._node_of(registered, _REGISTERED)
+        logged = {name: self._node_of(value, f"the logged {name!r}") for name, value in logs.items()}
+        formula = Formula(node, divisor, self._branches, self._counted(), self._rows, terms, logged)
         formula.mixed = formula.mixed or self._escape
         return formula
 
     def formula_of_terms(self, registered: Tensor) -> Formula:
-        return Formula(self._node_of_terms(registered), None, self._branches, self._counted(), self._rows)
+        return Formula(self._node_of(registered, _REGISTERED), None, self._branches, self._counted(), self._rows)
 
     def _counted(self) -> set[float]:
         values, sizes = self._counts.values, self._graph_sizes
@@ -136,11 +144,11 @@ class Watch(TorchFunctionMode):
         # Beside a count of 0, a 1 may be `max(count, 1)`, and graphs have many a size of 1 that it could pass for.
         return values | (sizes - {1} if 0 in values | sizes else sizes)
 
-    def _node_of_terms(self, registered: Tensor) -> Node:
-        if isinstance(mark := self._read(registered), Rows):
-            cause = mark.mixed or "an adapter_loss is no sum or mean over the rows"
-            return Reduction(registered, self._rows, None, cause)
-        return mark.node if mark else Given(registered)
+    def _node_of(self, value: Any, what: str) -> Node:
+        if isinstance(mark := self._read(value), Rows):
+            cause = f"{what} is no sum or mean over the rows"
+            return Reduction(value, self._rows, None, f"{cause} ({mark.mixed})" if mark.mixed else cause)
+        return mark.node if mark else Given(value)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
@@ -268,11 +276,9 @@ class Watch(TorchFunctionMode):
         result = function(*args, **kwargs)
         output = args[0] if in_place else result
         if isinstance(output, Tensor):
-            if name == "detach" or output.requires_grad or not _had_gradient(args):
-                self._mark(output, _Scalar(Call(function, template, operands, in_place), output))
-            else:  # under no_grad, or a comparison
-                call = Call(function, template, operands, in_place)
-                self._mark(output, _Scalar(Call(Tensor.detach, ((SLOT,), {}), [call], in_place=False), output))
+            call = Call(function, template, operands, in_place)
+            call.detaches = not output.requires_grad and _had_gradient(args)  # under no_grad, or a comparison
+            self._mark(output, _Scalar(call, output))
         elif isinstance(output, tuple | list) and _tensors((output,)):
             call = Call(function, template, operands, in_place)
             for position, part in enumerate(output):

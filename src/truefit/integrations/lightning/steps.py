@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from truefit.core.errors import ConfigError
 from truefit.core.protocols import is_metric_object
 from truefit.core.state import Attributes
 from truefit.integrations.lightning.hooks import defines, takes
-from truefit.integrations.lightning.logbook import Logbook
+from truefit.integrations.lightning.logbook import Logbook, is_number
 from truefit.integrations.lightning.run_info import RunInfo
 from truefit.integrations.lightning.stand_in import TrainerStandIn, lent
+
+# Split calls watch context variables, so a module that logs in its `forward` is seen to need the whole batch.
+_LOGS: ContextVar[dict[str, Any] | None] = ContextVar("logs", default=None)
 
 
 class Recipe:
@@ -59,9 +63,9 @@ class Recipe:
 
     @contextmanager
     def attached(self, book: Logbook | None = None) -> Iterator[None]:
-        """With no `book`, what is logged is dropped."""
+        """With no `book`, what is logged goes to the training step that is running, if one is."""
         module, trainer = self.module, self.trainer
-        shared = {"log": book.log if book else _drop, "log_dict": book.log_dict if book else _drop}
+        shared = {"log": book.log if book else _log, "log_dict": book.log_dict if book else _log_dict}
         own: dict[str, Any] = dict(shared)
         if "_trainer" in vars(module):  # Lightning's properties read it
             own |= {"_trainer": trainer, "optimizers": lambda *_, **__: next(iter(trainer.optimizers), [])}
@@ -75,12 +79,13 @@ class Recipe:
                 stack.enter_context(lent(nested, shared | {"_trainer": trainer}))
             yield
 
-    def step(self, model: nn.Module, batch: Any) -> Tensor:
+    def step(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
         """The Task's step. In eval mode it serves the probes that measure a validation."""
         if not model.training and "validation_step" in self._with_index:
             self.validate(batch, 0)
             return torch.zeros(())
-        with self._on_copies(self._metrics), self.attached():
+        logs: dict[str, Any] = {}
+        with self._on_copies(self._metrics), self.attached(), _logging_to(logs):
             for metric in self._metrics:
                 if "validate_args" in vars(metric):  # torchmetrics' checks look across rows, which rules out a split
                     metric.validate_args = False
@@ -92,7 +97,7 @@ class Recipe:
                 f'training_step must return the loss tensor, or a dict with "loss", and it returned {given}. '
                 "To leave batches out, filter them in the loader."
             )
-        return loss
+        return logs | {"loss": loss}
 
     def validate(self, batch: Any, index: int) -> tuple[Logbook, Callable[[], None]]:
         """What `validation_step` logs, and a function that keeps what it did to attributes and metric objects."""
@@ -149,5 +154,22 @@ def _takes_index(module: nn.Module, name: str) -> bool:
     return takes(method, None, 0)
 
 
-def _drop(*_: Any, **__: Any) -> None:
-    """What a training step logs goes nowhere: it may have seen only a micro-batch of the batch."""
+@contextmanager
+def _logging_to(logs: dict[str, Any]) -> Iterator[None]:
+    token = _LOGS.set(logs)
+    try:
+        yield
+    finally:
+        _LOGS.reset(token)
+
+
+def _log(name: str, value: Any, *_: Any, **__: Any) -> None:
+    """A metric object gives its value on this batch, if it has been called with it, as in Lightning."""
+    value = getattr(value, "_forward_cache", None) if is_metric_object(value) else value
+    if (logs := _LOGS.get()) is not None and is_number(value):
+        logs[name] = value.detach().clone() if isinstance(value, Tensor) else value  # `loss += penalty` may follow
+
+
+def _log_dict(dictionary: Any, *_: Any, **__: Any) -> None:
+    for name, value in dictionary.items():
+        _log(name, value)

@@ -18,4 +18,4 @@ def with_levers(bench: Bench, best: Option, options: Sequence[Option]) -> Option
     best = other_convolutions(bench, best) or best
     best = loaded_ahead(bench, best) or best
     best = compiled(bench, best) or best
-    return fused(bench.engine, best) or best
+    return fused(bench.runner, best) or best

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from truefit.batches.batch import Batch
 from truefit.core import rounding
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
-from truefit.engine.microbatch.self_check import errors_between, sketches_of
+from truefit.engine.microbatch.self_check import Sketches, errors_between, sketches_of
 from truefit.engine.quiet import Quiet
-from truefit.engine.runner import Runner
+from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
 from truefit.planner import speed
 from truefit.planner.choice import Option
@@ -29,7 +30,7 @@ _CHECK_ROWS = 3
 class Bench:
     """`batch` is one of the training data, and the run has `steps` updates."""
 
-    engine: Runner
+    runner: Runner
     forecast: Forecast
     batch: Batch
     steps: int
@@ -48,7 +49,7 @@ class Bench:
         times: list[float] = []
         for done in range(1, _MOST_ROUNDS + 1):
             for each in (option.plan, plan):
-                times.append(speed.measure(self.engine, each, self.batch, _passes(option)) or math.inf)
+                times.append(speed.measure(self.runner, each, self.batch, _passes(option)) or math.inf)
             gain = min(times[::2]) / min(times[1::2])
             if done >= _ROUNDS and not (1 < gain < _MAY_BE_NOISE and self.can_afford_timing(option, done + 1)):
                 break
@@ -59,24 +60,26 @@ class Bench:
 
     def succeeds(self, attempt: Callable[[], bool]) -> bool:
         try:
-            with trial(self.engine), heap.set_to(self.engine.device, "lean"):
+            with trial(self.runner), heap.set_to(self.runner.device, "lean"):
                 return attempt()
         except Exception:  # the code has run without the lever, so the lever is the cause
             return False
 
     def _agree(self, plain: Plan, plan: Plan) -> bool:
-        micro_batch, sketches = self.batch.micro_batches(plain)[0], []
+        micro_batch = self.batch.micro_batches(plain)[0]
         sample = (
             micro_batch.split(_CHECK_ROWS)[0]
             if not any(d.uncuttable for d in self.forecast.batch_shapes)
             else micro_batch
         )
-        for each in (plain, plan):
-            twin = self.engine.twin(each)
-            with trial(twin), weights_guarded(twin.task.model), Quiet() as quiet:
-                while not twin.rehearse(sample, audit=False):
-                    twin.gradients.clear()
-                sketches.append(sketches_of(0.0, twin.gradients, twin.mesh))
+        quiet = Quiet()
+
+        def gradients(twin: Runner) -> Sketches:
+            with trial(twin), weights_guarded(twin.task.model), quiet:
+                twin.rehearse(sample, audit=False)
+                return sketches_of(0.0, twin.gradients, twin.mesh)
+
+        sketches = [retry(partial(gradients, self.runner.twin(each))) for each in (plain, plan)]
         # In another layout, the draws of a whole batch would fall on other elements.
         if quiet.silenced and plan.channels_last != plain.channels_last and micro_batch.rows == self.batch.rows:
             return False

@@ -11,7 +11,7 @@ _LEAST_SHARE = 0.03  # of a pass's peak, that the logits take
 
 
 def has_a_wide_head(bench: Bench) -> bool:
-    head = find_head(bench.engine.task.model)
+    head = find_head(bench.runner.task.model)
     return head is not None and head.out_features >= _FEWEST_CLASSES and not bench.forecast.caches_gradients
 
 

@@ -20,7 +20,7 @@ _TWIN_TENSORS, _TWIN_ELEMENTS = 32, 2**16
 
 def other_convolutions(bench: Bench, best: Option) -> Option | None:
     """The faster of channels last and plain matrix products. Together they are slower than either."""
-    model, plans = bench.engine.task.model, []
+    model, plans = bench.runner.task.model, []
     if kernels.convolutions(model):
         plans.append(replace(best.plan, channels_last=True))
     flat = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules()) and not kernels.has_volumes(model)
@@ -37,14 +37,18 @@ def _are_small(bench: Bench, best: Option) -> bool:
     trace = bench.forecast.trace(
         batch_shape, best.plan, min(best.plan.micro_batch or batch_shape.rows, batch_shape.rows)
     )
-    return bench.engine.device.type == "cpu" and trace is not None and trace.flops.max() < _SMALL_PRODUCT
+    return bench.runner.device.type == "cpu" and trace is not None and trace.flops.max() < _SMALL_PRODUCT
 
 
-def fused(engine: Runner, best: Option) -> Option | None:
+def fused(runner: Runner, best: Option) -> Option | None:
     """It times a twin of the optimizer on a few small tensors, and stretches the gain to the real ones."""
-    optimizer = engine.optimizer
+    optimizer = runner.optimizer
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    if not kernels.can_fuse(optimizer) or any(p.dtype not in (torch.float32, torch.float64) for p in trained):
+    if (
+        not trained
+        or not kernels.can_fuse(optimizer)
+        or any(p.dtype not in (torch.float32, torch.float64) for p in trained)
+    ):
         return None
     stand_ins = [p.new_ones(min(p.numel(), _TWIN_ELEMENTS)).requires_grad_() for p in trained[:_TWIN_TENSORS]]
     for stand_in in stand_ins:
@@ -55,7 +59,7 @@ def fused(engine: Runner, best: Option) -> Option | None:
     for step in (twin.step, lambda: kernels.fused_step(twin)) * 4:
         start = time.perf_counter()
         step()
-        synchronize(engine.device)
+        synchronize(runner.device)
         seconds.append(time.perf_counter() - start)
     stretch = max(len(trained) / len(stand_ins), sum(p.numel() for p in trained) / sum(p.numel() for p in stand_ins))
     saved = stretch * (min(seconds[::2]) - min(seconds[1::2]))

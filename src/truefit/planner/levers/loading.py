@@ -56,7 +56,7 @@ def _gain(bench: Bench, plan: Plan, source: Source, load: float, rounds: int) ->
     if (state := source.reader.fingerprint()) is None:
         return 0
     start = time.perf_counter() - started  # what each epoch takes to start its fork
-    engine, micro_batches = bench.engine.twin(plan), bench.batch.micro_batches(plan)
+    engine, micro_batches = bench.runner.twin(plan), bench.batch.micro_batches(plan)
     epoch = min(source.length() or bench.steps, bench.steps)
 
     def update() -> None:

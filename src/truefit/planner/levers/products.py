@@ -17,15 +17,15 @@ _SIDE, _ROUNDS = 512, 6
 
 
 def may_gain_from_onednn(bench: Bench, best: Option) -> bool:
-    engine, batch_shape = bench.engine, bench.forecast.largest()
-    if engine.device.type != "cpu" or best.plan.precision or not Products(engine.task.model).shapes:
+    runner, batch_shape = bench.runner, bench.forecast.largest()
+    if runner.device.type != "cpu" or best.plan.precision or not Products(runner.task.model).shapes:
         return False
     rows = min(best.plan.micro_batch or batch_shape.rows, batch_shape.rows)
     trace = bench.forecast.trace(batch_shape, best.plan, rows)
     if trace is None or not (bench.is_long(best) and bench.can_afford_timing(best)):
         return False
     seconds = (
-        trace.flops[trace.flops >= LEAST_FLOPS].sum() * batch_shape.rows / rows / speed.rates_of(engine.device).flops
+        trace.flops[trace.flops >= LEAST_FLOPS].sum() * batch_shape.rows / rows / speed.rates_of(runner.device).flops
     )
     return seconds > _LEAST_SHARE * best.seconds and bench.succeeds(_is_faster_here)
 

@@ -38,10 +38,10 @@ def trimmed(bench: Bench, best: Option, options: Sequence[Option]) -> Option | N
     if fastest is None or fastest.seconds * _WORTH_TRIMMING > best.seconds:
         return None
     fastest = replace(fastest, footprint=bench.forecast.footprint(fastest.plan))
-    return fastest if bench.succeeds(lambda: bench.engine.twin(fastest.plan).can_trim(batch)) else None
+    return fastest if bench.succeeds(lambda: bench.runner.twin(fastest.plan).can_trim(batch)) else None
 
 
 def _fixed_seconds(bench: Bench, plan: Plan) -> float:
     traces = [bench.forecast.trace(bench.forecast.largest(), plan, rows) for rows in (2, 3)]
-    two, three = (speed.estimate(trace, 2, plan, bench.engine.device, 0) / 2 if trace else 0 for trace in traces)
+    two, three = (speed.estimate(trace, 2, plan, bench.runner.device, 0) / 2 if trace else 0 for trace in traces)
     return max(3 * two - 2 * three, 0)

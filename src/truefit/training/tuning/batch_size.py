@@ -100,7 +100,7 @@ class Trials:
         self._sample_bytes = sum(first.sizes) / samples
         sure = not self._stated and is_surely_small(engine.task.model, first, self._budget)
         del first
-        with closing(BudgetGuard(engine, None if sure else self._budget)) as guard:
+        with closing(BudgetGuard(engine.runner, None if sure else self._budget)) as guard:
             guard.watch(source)
             with attached(engine.task):
                 guard.choose(self._plan, self._steps)
@@ -112,12 +112,11 @@ class Trials:
         return samples
 
     def _update(self, played: Rehearsal, guard: BudgetGuard, batch: Batch) -> None:
-        with attached(played.engine.task):
-            with warnings.catch_warnings(action="ignore", category=TruefitWarning):
-                if guard.admit(batch):
-                    raise BudgetError(f"A batch of {format_bytes(sum(batch.sizes))} would need a tighter plan.")
-            if played.engine.update(batch) is None:
-                played.skip()
+        with attached(played.engine.task), warnings.catch_warnings(action="ignore", category=TruefitWarning):
+            if guard.admit(batch):
+                raise BudgetError(f"A batch of {format_bytes(sum(batch.sizes))} would need a tighter plan.")
+        if played.engine.update(batch) is None:
+            played.skip()
         played.engine.gradients.clear()
 
     def _check_room_to_load(self, source: Source) -> None:

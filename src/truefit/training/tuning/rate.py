@@ -10,9 +10,6 @@ import numpy as np
 
 from truefit.core.arguments import positive_number, whole_number
 from truefit.core.errors import ConfigError, NonFiniteError
-from truefit.planner.budget_guard import BudgetGuard
-from truefit.task import attached
-from truefit.training import supervised
 from truefit.training.tuning.rehearsal import Rehearsal
 
 _SMOOTHING = 0.98
@@ -61,7 +58,7 @@ def rates_between(min_lr: Any, max_lr: Any, steps: Any, mode: Any) -> list[float
 
 
 def sweep(
-    played: Rehearsal, guard: BudgetGuard, rates: Iterable[float], threshold: float | None, limit: int | None
+    played: Rehearsal, rates: Iterable[float], threshold: float | None, limit: int | None
 ) -> dict[str, list[float]]:
     """One update at each rate, in every parameter group, until the smoothed loss is `threshold` times its best."""
     results: dict[str, list[float]] = {"lr": [], "loss": []}
@@ -70,7 +67,7 @@ def sweep(
         for step, rate in enumerate(rates, 1):
             for group in played.engine.optimizer.param_groups:
                 group["lr"] = rate
-            while (loss := _update(played, guard, next(batches))) is None:
+            while (loss := _update(played, next(batches))) is None:
                 played.skip()
             average = _SMOOTHING * average + (1 - _SMOOTHING) * loss
             smoothed = average / (1 - _SMOOTHING**step)
@@ -82,15 +79,12 @@ def sweep(
     return results
 
 
-def _update(played: Rehearsal, guard: BudgetGuard, batch: Any) -> float | None:
+def _update(played: Rehearsal, batch: Any) -> float | None:
     engine = played.engine
     try:
-        with attached(engine.task):
-            loss = supervised.compute(engine, guard, batch)
+        loss = engine.update(batch)
     except NonFiniteError:  # a sweep is meant to go too far
-        engine.steps += 1
+        engine.runner.steps += 1
         return math.nan
-    if loss is not None:
-        supervised.apply(engine)
     engine.gradients.clear()
     return loss

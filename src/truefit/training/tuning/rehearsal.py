@@ -17,10 +17,10 @@ from truefit.core.errors import DataError
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, modules_of, untouched
 from truefit.data.source import Source
-from truefit.engine.runner import Runner
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.disk_copy import DiskCopy
 from truefit.task import Task, build_optimizer, following
+from truefit.training.task_engine import TaskEngine
 
 _MOST_SKIPPED = 1000
 
@@ -28,7 +28,7 @@ _MOST_SKIPPED = 1000
 class Rehearsal:
     """An Engine with no scheduler, and the training batches, epoch after epoch."""
 
-    def __init__(self, engine: Runner, source: Source) -> None:
+    def __init__(self, engine: TaskEngine, source: Source) -> None:
         self.engine, self.source = engine, source
         self._epoch = self._batch = self._skipped = 0
 
@@ -64,7 +64,7 @@ def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -
     run_info = replace(run_info)
     with untouched(task, device) as follow, following(task, run_info), ExitStack() as stack:
         optimizer = follow(stack.enter_context(_optimizer_to_spend(task)))
-        engine = Runner(task, plan, device, optimizer=optimizer)
+        engine = TaskEngine(task, plan, device, optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
         weights = {str(number): parameter for number, parameter in enumerate(parameters)}

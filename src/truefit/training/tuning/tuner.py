@@ -1,7 +1,6 @@
 """The Tuner: the two finders, with the conventions of Lightning 1.6."""
 
 import sys
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -15,7 +14,6 @@ from truefit.data.source import Source
 from truefit.integrations.lightning.reading import new_loaders
 from truefit.integrations.lightning.run_info import RunInfo
 from truefit.memory import heap
-from truefit.planner.budget_guard import BudgetGuard
 from truefit.task import Task, attached
 from truefit.training.inputs import Inputs
 from truefit.training.limits import batch_limit
@@ -133,13 +131,13 @@ class Tuner:
         holders = _rate_holders(task, self._inputs.datamodule) if flag("update_attr", update_attr) else None
         with (
             rehearsal(task, Plan() if plan is None else as_plan(plan), trainer.device, self._run_info(task)) as played,
-            closing(BudgetGuard(played.engine, parse_memory(trainer.memory))) as guard,
+            played.engine.within(parse_memory(trainer.memory)) as guard,
         ):
             limit = batch_limit(trainer.limit_train_batches, played.source) or None
             guard.watch(played.source, limit)
             with attached(task):
                 self._say(guard.choose(plan, len(rates)).headline())
-            curve = RateCurve(mode, sweep(played, guard, rates, threshold, limit))
+            curve = RateCurve(mode, sweep(played, rates, threshold, limit))
         if (rate := curve.suggestion()) is None and holders is not None:
             warn(f"{curve} {holders.name} stays as it is.")
         elif rate is None:

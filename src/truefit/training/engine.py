@@ -1,0 +1,183 @@
+"""The Engine, which makes every update: in the user's own loop, and under the Trainer."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import BatchDim, rows_first
+from truefit.core import tree
+from truefit.core.arguments import parse_memory, positive_number
+from truefit.core.devices import PRECISIONS
+from truefit.core.errors import BudgetError, ConfigError
+from truefit.core.failures import is_out_of_memory
+from truefit.core.optimizers import as_optimizer
+from truefit.core.placement import device_of
+from truefit.core.plan import Plan, as_plan
+from truefit.core.randomness import CPU
+from truefit.core.state import lazy_parameter, modules_of
+from truefit.engine.runner import Runner, retry
+from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
+from truefit.task import Task
+
+_MOST_STATES = 4
+
+
+class Engine:
+    """Computes a batch's gradient inside a memory budget, for a training loop of your own.
+
+        engine = truefit.Engine(model, step, memory="2GB")
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = engine.backward(batch)  # was: loss = step(model, batch); loss.backward()
+            optimizer.step()
+
+    The model stays on its device and in its mode, and between calls it has no wrapper or hook.
+
+    Args:
+        step: `step(model, batch)`, which returns the loss, `(total, count)`, or a dict of "loss" and numbers to log.
+        loss: in its place, `loss(output, target)` for batches `(x, y)`. With neither, `model(**batch).loss`.
+        optimizer: one or several, whose state the budget must hold, and which `step` steps.
+        memory: bytes, or text such as "2GB". The default is what is free.
+        plan: how to run. The default is the fastest plan that fits, which is found at the first batch.
+        batch_dim: the dimension of a batch's tensors that has its rows. A tuple or a dict gives one for each part.
+
+    Attributes:
+        logs: the last batch's "loss", and the other numbers that `step` returned, as those of the whole batch.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        step: Callable[[Any, Any], Any] | None = None,
+        *,
+        loss: Callable[[Any, Any], Tensor] | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        memory: float | str | None = None,
+        plan: Plan | None = None,
+        batch_dim: BatchDim = 0,
+    ) -> None:
+        self._task = Task(model, [None], loss=loss, step=step, batch_dim=batch_dim)  # its batches come one by one
+        self._optimizer = None if optimizer is None else as_optimizer(optimizer)
+        self._memory, self._given = parse_memory(memory), None if plan is None else as_plan(plan)
+        self._runner: Runner | None = None
+        self._guard: BudgetGuard | None = None
+        self._by_state: dict[Hashable, tuple[Runner, BudgetGuard]] = {}
+        self._calls = 0
+        self.logs: dict[str, float] = {}
+
+    @property
+    def plan(self) -> Plan | None:
+        """The one in use. If none was given, there is none before the first batch."""
+        return self._given if self._runner is None else self._runner.plan
+
+    @property
+    def way(self) -> str:
+        """How batches are split, such as "gradient accumulation", and why no faster way is taken."""
+        return "" if self._runner is None else self._runner.way
+
+    def backward(self, batch: Any) -> Tensor:
+        """Stands for `step(model, batch).backward()`, and returns the loss, detached.
+
+        It adds to `.grad` of every leaf that the loss reaches. If it fails, as for a loss that is not finite, `.grad`,
+        buffers and generators are as before. A batch with no target adds nothing, and its loss is NaN.
+        """
+        with self._prepared(batch) as (runner, batch):
+            if self._guard is not None:
+                self._guard.admit(batch)
+            runner.begin()
+            self.logs = retry(partial(runner.backward, batch), self._guard)
+        loss = self.logs.get("loss", math.nan)
+        return torch.full((), loss, dtype=runner.objective.loss_dtype, device=runner.device)
+
+    def step(self, clip_norm: float | None = None) -> None:
+        """Clips the gradients of the model and the optimizer by their global norm, steps, and clears them."""
+        if self._optimizer is None:
+            raise ConfigError("engine.step has no optimizer. Give the Engine optimizer=..., or step your own.")
+        runner = self._runner or self._new_runner(Plan())
+        self._apply(runner, None if clip_norm is None else positive_number("clip_norm", clip_norm))
+        runner.gradients.clear()
+
+    def _apply(self, runner: Runner, clip_norm: float | None) -> None:
+        try:
+            if clip_norm is not None:
+                runner.gradients.clip(clip_norm)
+            runner.step()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BudgetError(
+                f"Out of memory in the optimizer at step {runner.steps + 1}, which no plan can help and which may have "
+                "left some weights updated. Use an optimizer with less state, or train less of the model."
+            ) from error
+
+    @contextmanager
+    def _prepared(self, data: Any) -> Iterator[tuple[Runner, Batch]]:
+        """Meets the user's loop as it stands: its gradients so far, its autocast, and any graph behind the batch."""
+        sources = {id(tensor): tensor for tensor in tree.tensors(data) if tensor.requires_grad}
+        leaves = {key: tensor.detach().requires_grad_() for key, tensor in sources.items()}
+        data = tree.map_tensors(lambda tensor: leaves.get(id(tensor), tensor), data) if sources else data
+        with torch.enable_grad():
+            batch = Batch(rows_first(data, self._task.batch_dim))
+        runner, guard = self._runner, self._guard = self._for_this_state()
+        runner.steps, gradients = self._calls, runner.gradients
+        with _outside_autocast(runner.device), gradients.aside(then_add=True, parameters=True):
+            with guard.in_force(batch):
+                if not guard.has_chosen:
+                    guard.choose(
+                        self._given and replace(self._given, precision=runner.plan.precision), STEPS_IF_UNKNOWN
+                    )
+                yield runner, batch
+            if reached := [key for key, leaf in leaves.items() if leaf.grad is not None]:
+                gradients.follow(outputs := [sources[key] for key in reached])
+                torch.autograd.backward(outputs, [leaves[key].grad for key in reached])
+        self._calls += 1
+
+    def _for_this_state(self) -> tuple[Runner, BudgetGuard]:
+        """A plan and its checks hold for one state of the model. A loop may freeze parts, or switch their modes."""
+        modules = modules_of(self._task)
+        trained = (p for group in self._optimizer.param_groups for p in group["params"]) if self._optimizer else ()
+        weights = [*self._task.model.parameters(), *trained]
+        device = weights[0].device if weights else CPU
+        precision = _precision_around(device)
+        state = (
+            precision,
+            *((module, module.training) for module in modules),
+            *((id(weight), weight.requires_grad, weight.dtype, weight.device) for weight in weights),
+        )
+        if (found := self._by_state.pop(state, None)) is None:
+            plan = self._given or Plan()
+            runner = self._new_runner(replace(plan, precision=plan.precision or precision))
+            found = runner, BudgetGuard(runner, self._memory)
+        self._by_state = dict([*self._by_state.items(), (state, found)][-_MOST_STATES:])
+        return found
+
+    def _new_runner(self, plan: Plan) -> Runner:
+        model = self._task.model
+        if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+            raise ConfigError(
+                "An Engine cannot take a DistributedDataParallel, which would all-reduce in each micro-batch and each "
+                "check. Give it the module inside and all-reduce .grad afterwards, or use Trainer(devices=...)."
+            )
+        if name := lazy_parameter(model):
+            raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
+        return Runner(self._task, plan, device_of(model) or CPU, self._optimizer)
+
+
+def _precision_around(device: torch.device) -> str | None:
+    if not torch.is_autocast_enabled(device.type):
+        return None
+    return next(name for name, dtype in PRECISIONS.items() if dtype == torch.get_autocast_dtype(device.type))
+
+
+def _outside_autocast(device: torch.device) -> Any:
+    """It becomes the plan's precision, so that it covers the forward passes alone."""
+    return torch.autocast(device.type, enabled=False) if _precision_around(device) else nullcontext()
