@@ -47,7 +47,7 @@ def test_padded_tokens_train_as_in_a_plain_loop_on_the_cpu(device, plan):
 
 
 @pytest.mark.parametrize("plan", [Plan(prefetch=True), Plan(prefetch=True, micro_batch=3)], ids=str)
-def test_batches_loaded_ahead_train_as_in_a_plain_loop_on_the_cpu(device, plan):
+def test_pinned_batches_train_as_in_a_plain_loop_on_the_cpu(device, plan):
     assert_trains_like_plain_loop(make_task(data=points(30)), plan, device=device)
 
 

@@ -40,7 +40,7 @@ class Outside:
         self._tables: list[MutableMapping[str, Any]] = []
         self._seen, self._named, self._read = set(map(id, skipped)), set[str](), set[str]()
         # The user's own package may be installed like any library.
-        self._own = {_package(root) for _, root in roots if isinstance(root, types.FunctionType)} - _NEVER_OWN
+        self._own = {package_of(root) for _, root in roots if isinstance(root, types.FunctionType)} - _NEVER_OWN
         self._walk([("an argument", data)], anywhere=True)
         self._walk(roots, anywhere=False)
         # An iterator that none of this code names, such as a trainer's own, is left alone.
@@ -116,7 +116,7 @@ class Outside:
             yield f"{name}.{key}", self._variable(f"{name}.{key}", get, put, used=False)
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        self._named |= (names := _names(function.__code__))
+        self._named |= (names := names_in(function.__code__))
         self._read |= _names_read(function.__code__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             get, put = functools.partial(_contents, cell), functools.partial(setattr, cell, "cell_contents")
@@ -164,13 +164,13 @@ class Outside:
         start, parts = len(self._places), self._table(name, vars(module))
         tables = own_tables(module)
         self._places += [places.container(name, table, self._most) for table in tables]
-        if _package(type(module)) == "transformers":
+        if package_of(type(module)) == "transformers":
             self._places[start:] = [places.as_cache(place) for place in self._places[start:]]
         others = [(key, value) for key, value in parts if not any(value is table for table in tables)]
         return [*others, (name, type(module)), (name, (*module.buffers(False), *module.parameters(False)))]
 
     def _is_own(self, value: Any) -> bool:
-        return _package(value) in self._own or not _is_library(_package(value))
+        return package_of(value) in self._own or not is_library(package_of(value))
 
 
 def acts(hook: Any) -> bool:
@@ -192,7 +192,7 @@ def _acts(code: types.CodeType) -> bool:
     )
 
 
-def _package(value: Any) -> str:
+def package_of(value: Any) -> str:
     if isinstance(value, types.FunctionType):  # a wrapper takes the `__module__` of what it wraps
         return str(value.__globals__.get("__name__")).partition(".")[0]
     name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
@@ -200,7 +200,7 @@ def _package(value: Any) -> str:
 
 
 @functools.cache
-def _is_library(package: str) -> bool:
+def is_library(package: str) -> bool:
     module = sys.modules.get(package)
     file = str(getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), ""))
     installed = "site-packages" in file or "dist-packages" in file or package in sys.stdlib_module_names
@@ -221,8 +221,8 @@ def _is_stream(value: Any) -> bool:
 
 
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> frozenset[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+def names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return frozenset(code.co_names).union(*inner)
 
 

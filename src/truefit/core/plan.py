@@ -17,7 +17,7 @@ _SWITCHES = {
     "im2col": "convolutions as matrix products",
     "onednn": "products through oneDNN",
     "fused": "fused optimizer",
-    "prefetch": "loading ahead",
+    "prefetch": "uploads overlapped on a GPU",
 }
 
 
@@ -49,7 +49,8 @@ class Plan:
         im2col: on a CPU, whether convolutions run as plain matrix products, which is faster for very small ones.
         onednn: on a CPU, whether large float32 matrix products with the weights run through oneDNN, and not BLAS.
         chunked_loss: whether the output layer and its cross-entropy run in chunks, on labelled positions alone.
-        prefetch: whether the next training batches are loaded, and sent to a GPU, while an update is computed.
+        prefetch: on CUDA, whether training batches are pinned, and uploaded on a stream of their own. To load
+            batches ahead, give the Task a DataLoader with workers.
     """
 
     micro_batch: int | None = None

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
@@ -14,11 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truefit.core import places
+from truefit.core.outside import package_of
 from truefit.core.torch_private import MODULE_INTERNALS
 
 _DEPTH = 5
 _MOST_ITEMS = 256  # of a container that is looked into
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = ("torch.", "truefit.", "numpy.", "logging", "transformers.")
 CONTAINERS = (list, dict, set, deque)
 
@@ -58,10 +61,21 @@ def reachable(roots: list[Any]) -> dict[Path, Slot]:
     return found
 
 
+def own_classes(data: Any) -> list[type]:
+    """Its class and the bases of that, but for Python's and torch's."""
+    others = sys.stdlib_module_names | {"torch"}
+    return [kind for kind in type(data).__mro__ if package_of(kind) not in others or is_made_at_run_time(kind)]
+
+
+def is_made_at_run_time(kind: type) -> bool:
+    """A class that a library makes for the user, as `make_dataclass` does, names that library but is not in it."""
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {}).get(kind.__name__) is not kind
+
+
 def generators_in(data: Any) -> list[Any]:
     """Those of its own, which truefit's seeding does not reach."""
     values = (slot.get() for slot in reachable([data]).values())
-    return [value for value in values if isinstance(value, _GENERATORS)]
+    return [value for value in values if isinstance(value, GENERATORS)]
 
 
 @contextmanager
@@ -91,18 +105,11 @@ def as_it_is(data: Any) -> Callable[[], None]:
 
 def generators_now(data: Any) -> Callable[[], None]:
     """A function that puts its generators back as they are now."""
-    restore = []
-    for generator in generators_in(data):
-        if isinstance(generator, np.random.Generator):
-            restore.append(functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
-        elif not isinstance(generator, random.Random):
-            restore.append(functools.partial(generator.set_state, generator.get_state()))
-        elif not isinstance(generator, random.SystemRandom):
-            restore.append(functools.partial(generator.setstate, generator.getstate()))
+    saved = [place for generator in generators_in(data) for place in places.random_state("", generator)]
 
     def put_back() -> None:
-        for undo in restore:
-            undo()
+        for place in saved:
+            place.restore()
 
     return put_back
 

@@ -15,19 +15,19 @@ from truefit.core import tree
 from truefit.core.state import identical
 from truefit.integrations.pyg import structure as pyg
 
-FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, re.Pattern, torch.dtype)
+_FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, re.Pattern, torch.dtype)
 
 
 def digest(value: Any) -> Any:
     """Of a tensor, an array or a buffer."""
     if isinstance(value, Tensor):
-        return (value.shape, value.dtype, _of_tensor(value)) if is_dense(value) else None
+        return (value.shape, value.dtype, _of_tensor(value)) if can_digest(value) else None
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, xxh3_64_intdigest(np.ndarray.tobytes(value))
     return xxh3_64_intdigest(bytes(value))
 
 
-def is_dense(tensor: Tensor) -> bool:
+def can_digest(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
@@ -46,7 +46,7 @@ def same_data(a: Any, b: Any) -> bool:
         return len(ours) == len(theirs) and all(
             key == other and same_data(x, y) for (key, x), (other, y) in zip(ours, theirs, strict=True)
         )
-    return isinstance(a, FIXED) and repr(a) == repr(b)
+    return isinstance(a, _FIXED) and repr(a) == repr(b)
 
 
 def _of_tensor(tensor: Tensor) -> int:

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from truefit.core import tree
 from truefit.core.randomness import aside
 from truefit.core.reach import as_it_is
-from truefit.data.digests import digest, is_dense
+from truefit.data.digests import can_digest, digest
 from truefit.data.reading import draws_nothing
 from truefit.data.source import Source
 from truefit.data.streams import values_near
@@ -125,7 +125,7 @@ class DataMarks:
 def _of_whole_tensors(dataset: Any) -> Marks:
     """Labels are small enough to be compared to the last."""
     tensors = enumerate(dataset.tensors if type(dataset) is TensorDataset else ())
-    exact = {n: t for n, t in tensors if is_dense(t) and _is_exact(t) and t.nbytes <= _MOST_BYTES}
+    exact = {n: t for n, t in tensors if can_digest(t) and _is_exact(t) and t.nbytes <= _MOST_BYTES}
     return {"all": {f"train_data.tensors[{n}]": str(digest(t)[2]) for n, t in exact.items()}} if exact else {}
 
 

@@ -15,7 +15,6 @@ from truefit.batches.share import Share
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
-from truefit.data.fingerprint import Fingerprint, fingerprint_of
 from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
 from truefit.data.slicing import Slicer, can_slice
@@ -99,10 +98,6 @@ class Reader(Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"on_sample": None}  # a worker has nobody to tell
-
-    def fingerprint(self) -> Fingerprint | None:
-        """Of the state on which the batches depend, or None if that cannot be followed."""
-        return fingerprint_of(self.dataset, self._collate)
 
     def seed_sample(self, epoch: int, position: int) -> None:
         seed_all(derive_seed(self._seed, "sample", epoch, position))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from truefit.batches.batch import Batch
+from truefit.core.state import is_dense
 
 Indices = Sequence[Any] | Tensor
 
@@ -78,8 +79,7 @@ class Slicer:
 
 
 def _is_plain(tensor: Any) -> bool:
-    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and tensor.ndim > 0 and not tensor.is_quantized
+    return type(tensor) is Tensor and is_dense(tensor) and tensor.ndim > 0 and not tensor.is_quantized
 
 
 def _lies_as_stacked(tensor: Tensor) -> bool:

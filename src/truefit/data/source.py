@@ -2,8 +2,8 @@
 
 import itertools
 import math
-import time
-from collections import deque
+import multiprocessing
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -29,9 +29,6 @@ from truefit.core.protocols import is_map_style
 from truefit.core.randomness import aside, derive_seed
 from truefit.core.state import identical
 from truefit.data import graph_data, samplers
-from truefit.data.ahead import LoadingAhead
-from truefit.data.forked import can_fork
-from truefit.data.pages import copied_bytes
 from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_workers
 from truefit.data.slicing import Slicer
 from truefit.data.streams import Opener, Stream
@@ -39,7 +36,6 @@ from truefit.integrations.pyg import structure as pyg
 from truefit.task import Task
 
 _DEFAULT_BATCH_SIZE = 32
-_MOST_TIMINGS = 16
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
 
 
@@ -50,7 +46,6 @@ class Source:
         replica: this process's number among so many replicas, whose rows alone `batches` loads where it can.
         reader: loads and collates the samples of a batch.
         stream: keeps the place of an iterable, and what has been read ahead from it.
-        load_seconds: what the latest calls of `load` took.
     """
 
     def __init__(self, task: Task, *, validation: bool = False) -> None:
@@ -96,9 +91,7 @@ class Source:
         self._latest: Batch | None = None  # of an iterable
         self._jobs = Jobs()
         self._pool: DataLoader[Any] | None = None
-        self.load_seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
-        self._ahead = LoadingAhead(self.reader)
-        self._loads_ahead = self._pins = False
+        self._pins = False
 
     @cached_property
     def known_length(self) -> int | None:
@@ -117,18 +110,6 @@ class Source:
     def prefetched(self) -> int:
         """How many batches the workers keep ready."""
         return self.workers * (getattr(self._loader, "prefetch_factor", None) or 0)
-
-    @property
-    def can_load_ahead(self) -> bool:
-        """Whether `prefetch` means a fork for this data."""
-        plain = self.indexed and not self.validation and not self.workers and self.reader.slicer is None
-        return plain and can_fork() and not self._ahead.given_up
-
-    @cached_property
-    def copied_by_fork(self) -> int:
-        """The bytes of Python objects that loading ahead may come to hold twice."""
-        state = self.reader.fingerprint() if self.can_load_ahead else None
-        return copied_bytes(state.reached) if state else 0
 
     @property
     def stateful(self) -> bool:
@@ -155,16 +136,9 @@ class Source:
         batches = self._batches(epoch, start)
         return self._pinned(batches) if self._pins else batches
 
-    def follow(self, plan: Plan, device: torch.device, before_fork: Callable[[], None]) -> None:
-        """Loads as the plan says, from the next batch on."""
-        self.pause()
-        self._loads_ahead = plan.prefetch and plan.processes == 1 and self.can_load_ahead and self.known_length != 1
-        self._pins = self._ahead.pin = plan.prefetch and plan.processes == 1 and device.type == "cuda"
-        self._ahead.before_fork = before_fork
-
-    def pause(self) -> None:
-        """Ends the fork that loads ahead, until the next batch is asked for."""
-        self._ahead.pause()
+    def follow(self, plan: Plan, device: torch.device) -> None:
+        """Under `prefetch` batches are pinned, so that their uploads overlap the device's work."""
+        self._pins = plan.prefetch and plan.processes == 1 and device.type == "cuda"
 
     def restore(self, state: Any, epoch: int) -> None:
         """Puts a stateful iterable back in its place."""
@@ -237,14 +211,10 @@ class Source:
         yield from self._jobs_in(self._order(epoch), epoch, start)
 
     def load(self, job: Job) -> Batch:
-        started = time.perf_counter()
-        batch = self.reader[job]
-        self.load_seconds.append(time.perf_counter() - started)
-        return batch
+        return self.reader[job]
 
     def close(self) -> None:
         """Ends the workers."""
-        self.pause()
         end_workers(getattr(self._pool, "_iterator", None))
         self._pool = self._latest = None
         self.stream.close()
@@ -260,12 +230,7 @@ class Source:
         elif self.reader.slicer is not None and self.replica[1] == 1:
             yield from self._sliced(self.reader.slicer, epoch, start)
         else:
-            jobs = map(self._own_part, self.jobs(epoch, start))
-            try:
-                for job in jobs:
-                    yield self._ahead.load(job, jobs) if self._loads_ahead else self.reader[job]
-            finally:
-                self._ahead.end_epoch()
+            yield from map(self.load, map(self._own_part, self.jobs(epoch, start)))
 
     def _pinned(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
         def pin(batch: Batch) -> Batch:
@@ -314,7 +279,7 @@ class Source:
         # A state from between two epochs may say "at the end", so that only the pass after it starts afresh.
         again, self._restored = self._restored and start == 0, False
         stream = self.stream
-        forked = bool(self.workers) and (stream.tape is None or can_fork())
+        forked = bool(self.workers) and (stream.tape is None or _can_fork())
         reading = stream.validated_on(forked=forked) if self.validation else stream.trained_on(epoch, forked=forked)
         with reading as begin:
             # Only a fork can go on with an iterator that is open.
@@ -379,6 +344,11 @@ class Source:
         for name, conflict in given.items():
             if conflict:
                 raise ConfigError(f"train_data is a loader that forms its own batches. Leave {name} out of the Task.")
+
+
+def _can_fork() -> bool:
+    """Elsewhere, system libraries do not survive it."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
 def _training_collate(task: Task) -> Callable[[Any], Any]:

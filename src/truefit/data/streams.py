@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from truefit.core.randomness import aside, derive_seed, seed_all
-from truefit.core.reach import CONTAINERS, as_it_is, reachable
+from truefit.core.reach import as_it_is, own_classes, reachable
 from truefit.data.digests import same_data
-from truefit.data.fingerprint import fingerprint_of
-from truefit.data.libraries import is_library_class
+from truefit.data.stream_state import StreamState
 from truefit.data.tape import END, Tape
 from truefit.task import Task
 
@@ -146,7 +145,7 @@ class Stream:
 
     def _try_a_sample(self) -> bool:
         dataset, state = self.dataset, copy.deepcopy(self._own_state())
-        put_back, has_moved = as_it_is(dataset), _watch(dataset)
+        put_back, before = as_it_is(dataset), StreamState(dataset)
         tape = Tape((self._seed, 0), state, goes_on=False)
         with aside():
             seed_all(derive_seed(self._seed, "sample", 0, -1))
@@ -156,7 +155,7 @@ class Stream:
         if not _live_in(dataset):
             read_on = as_it_is(dataset)
             put_back()
-            if not has_moved() and _alike(state, self._own_state()):
+            if not before.has_moved() and _alike(state, self._own_state()):
                 del samples, tape  # a generator may write to the stream as it closes
                 put_back()
                 return True
@@ -227,8 +226,7 @@ def _alike(a: Any, b: Any) -> bool:
 
 def values_near(dataset: Any) -> list[Any]:
     """What a data set and the methods of its class reach in a few steps."""
-    kinds = [kind for kind in type(dataset).__mro__ if not is_library_class(kind)]
-    roots = [dataset, *(dict(vars(kind)) for kind in kinds)]
+    roots = [dataset, *(dict(vars(kind)) for kind in own_classes(dataset))]
     return [slot.get() for slot in reachable(roots).values()]
 
 
@@ -246,22 +244,6 @@ def _live_in(dataset: Any) -> list[Any]:
 def _goes_on(live: list[Any]) -> bool:
     """A pass may well start with a seek."""
     return any(not (isinstance(value, io.IOBase) and value.seekable()) for value in live)
-
-
-def _watch(dataset: Any) -> Callable[[], bool]:
-    """A function that tells whether its state has changed. Where a Fingerprint cannot follow all, what is near it."""
-
-    def near() -> list[tuple[Any, int]]:
-        return [(value, len(value) if isinstance(value, CONTAINERS) else 0) for value in values_near(dataset)]
-
-    def has_moved() -> bool:
-        now = near()
-        return len(now) != len(before) or any(m != n or a is not b for (a, m), (b, n) in zip(before, now, strict=True))
-
-    if (state := fingerprint_of(dataset, None)) is not None:
-        return state.has_moved
-    before = near()
-    return has_moved
 
 
 def _is_of_datasets(value: Any) -> bool:

@@ -12,7 +12,6 @@ from truefit.core.arguments import format_bytes
 from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, NeedsSplitCalls, Unsplittable, warn
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan, describe
-from truefit.core.randomness import CPU
 from truefit.core.state import untouched
 from truefit.data.source import Source
 from truefit.engine.microbatch.trimming import CannotTrim
@@ -256,8 +255,6 @@ class BudgetGuard:
     def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
         engine = self._engine
         engine.gradients.clear()
-        for source, _ in self._sources:  # probes take all the room that this process has
-            source.pause()
         self._allocator.close()
         try:
             with untouched(engine.task, engine.device), self._allocator:
@@ -308,7 +305,7 @@ class BudgetGuard:
         self._engine.is_sized_for_accumulation = planned and not self._needs_calls
         for source, _ in self._sources:
             if not source.validation:
-                source.follow(plan, self._engine.device, lambda: heap.release(CPU))
+                source.follow(plan, self._engine.device)
         self._set_allocator()
 
     def _set_allocator(self) -> None:
@@ -324,7 +321,7 @@ class BudgetGuard:
         if not limits:
             return nullcontext()
         batch = max((batch_shape.nbytes for batch_shape in self._known()), default=0)
-        workers = workers_share(self._engine, [source for source, _ in self._sources], batch, self._engine.plan)
+        workers = workers_share(self._engine, [source for source, _ in self._sources], batch)
         return heap.capped(self._engine.device, min(limits), workers)
 
     def _known(self) -> list[BatchShape]:

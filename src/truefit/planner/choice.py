@@ -9,6 +9,8 @@ from truefit.core.plan import Plan, describe
 from truefit.distributed.allocation import Allocation
 from truefit.memory.footprint import Footprint
 
+_USE_WORKERS = " prefetch starts no process: to load batches ahead, use a DataLoader with num_workers."
+
 
 @dataclass(frozen=True)
 class Option:
@@ -44,7 +46,7 @@ class Choice:
         expected = ""
         if self.footprint and self.budget:
             expected = f", expected to peak at {format_bytes(self.footprint.total)} of {format_bytes(self.budget)}"
-        return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}"
+        return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}{_USE_WORKERS * self.plan.prefetch}"
 
     def __str__(self) -> str:
         where = ", on the fullest device" if self.allocation else ""

@@ -250,7 +250,7 @@ class Forecast:
         if self._device.type != "cpu":
             # Copies on a side stream have a pool of their own. The host waits for each loss, which bounds it.
             return 2 * batch if plan.prefetch and self._device.type == "cuda" else 0
-        workers = workers_share(self._engine, self.sources, batch, plan)
+        workers = workers_share(self._engine, self.sources, batch)
         return batch + sum(batch_shape.held for batch_shape in self.batch_shapes) + workers
 
     def _runtime_share(self) -> int:
@@ -302,13 +302,11 @@ def _passes(batch_shape: BatchShape, plan: Plan, rows: int) -> list[tuple[int | 
     ]
 
 
-def workers_share(engine: Runner, sources: Sequence[Source], batch: int, plan: Plan) -> int:
+def workers_share(engine: Runner, sources: Sequence[Source], batch: int) -> int:
     """What the loader processes take of a CPU's budget, with batches of so many bytes."""
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
     trained = sum(p.nbytes for p in engine.gradients.parameters.values() if p.requires_grad)
-    forks = [source for source in sources if plan.prefetch and plan.processes == 1 and source.can_load_ahead]
-    # One that loads ahead holds a batch's samples, the batch, and the one before. A check takes two more.
-    return sum(LOADER_WORKER + 5 * batch + 3 * trained + source.copied_by_fork for source in forks) + sum(
+    return sum(
         source.workers * (LOADER_WORKER + 2 * batch)
         + source.prefetched * batch
         + trained * (3 if source.validation else 1)

@@ -252,7 +252,6 @@ class Trainer:
             stack.enter_context(unsynced([task.metrics, *self.callbacks] if mesh.size > 1 else []))
             loop.start(stack)
             choice = guard.reconsider(choice) if self.callbacks else choice  # they may have taken memory
-            meter.count_workers |= engine.plan.prefetch
             run.expected_memory = choice.footprint.total if choice.footprint else None
             journal.note_plan(choice)
             display.say(choice.headline())
