@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from truefit.batches.batch import Batch
 from truefit.batches.share import Share
+from truefit.core import tree
 from truefit.core.errors import DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
@@ -19,6 +20,7 @@ from truefit.data.graph_data import collate_with_graphs
 from truefit.data.mixup import unmixed
 from truefit.data.slicing import Slicer, can_slice
 
+AS_READY_BATCHES = "Pass DataLoader({}, batch_size=None), and give the Task no batch_size."
 _END = object()
 _MOST_PARTS = 64  # looking at more would cost more than seeding does
 _STORES = frozenset({list, tuple, range, Tensor, np.ndarray, np.memmap, TensorDataset})
@@ -107,9 +109,14 @@ class Reader(Dataset[Batch]):
             try:
                 return Batch(collate_with_graphs(samples), len(samples))
             except (RuntimeError, TypeError, KeyError) as error:
+                way_out = "Give the Task a collate function that pads or converts them."
+                if all(map(may_be_a_batch, samples)):
+                    way_out = (
+                        f"Is {self.name} made of ready batches? {AS_READY_BATCHES.format(self.name)} "
+                        f"Or are they samples, such as sequences? {way_out}"
+                    )
                 raise DataError(
-                    f"The samples of batch {number + 1} of {self.name} cannot be stacked: {error}\n"
-                    "Give the Task a collate function that pads or converts them."
+                    f"The samples of batch {number + 1} of {self.name} cannot be stacked: {error}\n{way_out}"
                 ) from None
         seed_all(derive_seed(self._seed, "collate", epoch, number))
         given = samples[0] if self.ready_made else samples
@@ -165,6 +172,12 @@ class StreamReader(IterableDataset[Batch]):
             if self._reader.on_sample is not None:
                 self._reader.on_sample(self._epoch, position, sample)
             yield sample
+
+
+def may_be_a_batch(sample: Any) -> bool:
+    """Whether its arrays have the same number of rows, and some row is more than a number."""
+    arrays = [leaf for leaf in tree.leaves(sample) if isinstance(leaf, Tensor | np.ndarray)]
+    return any(array.ndim > 1 for array in arrays) and len({array.shape[:1] for array in arrays}) == 1
 
 
 def draws_nothing(dataset: Any) -> bool:

@@ -28,6 +28,7 @@ from truefit.distributed.launch import TIMEOUT, on_ranks
 from truefit.distributed.rank_context import is_in_group, world_of_group
 from truefit.engine.kernels import cudnn_dropouts
 from truefit.engine.quiet import Quiet
+from truefit.engine.ready_batches import ready_batches_explained
 from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.memory.disk_copy import DiskCopy
@@ -59,7 +60,7 @@ def verify(
     task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
     steps, budget = whole_number("steps", steps), gauge.budget(parse_memory(memory), device)
     source = Source(task)
-    with untouched(task, device) as follow, attached(task), ExitStack() as stack:
+    with ready_batches_explained(task, device), untouched(task, device) as follow, attached(task), ExitStack() as stack:
         if memory is not None:
             stack.enter_context(heap.capped(device, budget))
         try:

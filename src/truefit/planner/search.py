@@ -18,6 +18,7 @@ from truefit.data.streams import ready_to_send
 from truefit.distributed.launch import on_ranks, require_devices
 from truefit.distributed.local_weights import Originals, buffers_on
 from truefit.distributed.rank_context import is_in_group
+from truefit.engine.ready_batches import ready_batches_explained
 from truefit.engine.runner import Runner
 from truefit.memory import gauge
 from truefit.planner.budget_guard import BudgetGuard
@@ -70,7 +71,7 @@ def explain_plan(
             if choice := _on_a_worker(task, devices, budget, spread, device):
                 return choice
         warn(CANNOT_SPREAD)
-    with untouched(task, device) as follow, attached(task):
+    with ready_batches_explained(task, device), untouched(task, device) as follow, attached(task):
         engine = Runner(task, base, device, optimizer=follow(build_optimizer(task)))
         guard = BudgetGuard(engine, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
         with closing(guard):

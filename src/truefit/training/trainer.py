@@ -28,6 +28,7 @@ from truefit.distributed.mesh import Mesh
 from truefit.distributed.rank_context import RankContext
 from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
+from truefit.engine.ready_batches import ready_batches_explained
 from truefit.engine.runner import Runner
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.gauge import PeakMeter
@@ -220,7 +221,7 @@ class Trainer:
     def _fit(self, task: Task, strategy: Strategy) -> Run:
         train, val = Source(task), self._validation_source(task)
         limits, run_info = self._limits(task, train, val), self._run_info(task)
-        with ExitStack() as stack:
+        with ready_batches_explained(task, strategy.device), ExitStack() as stack:
             interrupts = stack.enter_context(strategy.interrupts())
             stack.enter_context(following(task, run_info))
             meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train] if val is None else [train, val])
@@ -268,7 +269,7 @@ class Trainer:
         limit = batch_limit(self.limit_val_batches, val)
         if position is not None:
             run_info.position = lambda: position
-        with following(task, run_info), ExitStack() as stack:
+        with ready_batches_explained(task, strategy.device), following(task, run_info), ExitStack() as stack:
             _, mesh, plan, _ = _enter_device(stack, task, strategy, [val])
             stack.enter_context(gradients_aside(task.model.parameters()))
             engine = Runner.for_evaluation(task, plan, strategy.device, mesh)

@@ -17,6 +17,7 @@ from truefit.core.errors import DataError
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, modules_of, untouched
 from truefit.data.source import Source
+from truefit.engine.ready_batches import ready_batches_explained
 from truefit.engine.runner import Runner
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.disk_copy import DiskCopy
@@ -62,7 +63,12 @@ class Rehearsal:
 def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[Rehearsal]:
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a DiskCopy."""
     run_info = replace(run_info)
-    with untouched(task, device) as follow, following(task, run_info), ExitStack() as stack:
+    with (
+        ready_batches_explained(task, device),
+        untouched(task, device) as follow,
+        following(task, run_info),
+        ExitStack() as stack,
+    ):
         optimizer = follow(stack.enter_context(_optimizer_to_spend(task)))
         engine = Runner(task, plan, device, optimizer=optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
