@@ -1,5 +1,7 @@
 """Real processes, really killed. They are forked, which spares each the import of torch."""
 
+import errno
+import fcntl
 import itertools
 import os
 import re
@@ -16,7 +18,7 @@ from torch import nn
 from tests.checkpoint.toys import assert_same, contents_of, files_in, frozen_base, mlp, saved_run, steps_in
 from truefit.checkpoint.loading import load_weights
 from truefit.checkpoint.store import Store
-from truefit.core.errors import CheckpointError
+from truefit.core.errors import CheckpointError, TruefitWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -43,6 +45,26 @@ def test_a_second_store_in_the_process_is_refused_until_the_first_is_done(tmp_pa
             with pytest.raises(CheckpointError, match="in use by another run"), Store(tmp_path).locked():
                 pass
     with Store(tmp_path).locked():
+        pass
+
+
+def test_the_plain_flock_of_release_0_1_counts_both_ways(tmp_path):
+    with (tmp_path / ".lock").open("w") as file:
+        with Store(tmp_path).locked(), pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print("process 7 on elsewhere", file=file, flush=True)
+        with pytest.raises(CheckpointError, match="process 7 on elsewhere"), Store(tmp_path).locked():
+            pass
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
+def test_a_file_system_without_locks_costs_a_warning(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(TruefitWarning, match="has no locks"), Store(tmp_path).locked():
         pass
 
 

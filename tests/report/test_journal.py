@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -112,7 +111,7 @@ def test_a_journal_that_cannot_be_written_costs_one_warning(tmp_path):
 def test_a_look_at_the_lock_turns_no_run_away(tmp_path, monkeypatch):
     with (tmp_path / ".lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
-        monkeypatch.setattr("truefit.checkpoint.lock.time", SimpleNamespace(sleep=lambda _: file.close()))
+        monkeypatch.setattr("time.sleep", lambda _: file.close())
         assert fit(make_task(), max_steps=1, run_dir=tmp_path).steps == 1
 
 

@@ -1,56 +1,42 @@
-"""A lock that ends with its process, however that ends."""
+"""The lock on a run's folder. It is an `flock`, so it ends with its process, however that ends."""
 
 import errno
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from truefit.core.errors import CheckpointError, warn
 
-_PATIENCE = (0.005, 0.02, 0.1)  # seconds between tries
-_held: set[int] = set()
+_WAIT_SECONDS = 0.125  # `is_held` has the lock for a moment, which must not turn a run away
 
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Holds a lock on the file, which is never removed: two runs could then lock two files of one name.
-
-    It is `flock`, which belongs to one open file. The other kind, `lockf`, would admit a second holder in the same
-    process, and would end when anything there closed the file, such as a callback that copies the run's folder.
-    """
+    """Holds the lock. A forked loader worker does not inherit it."""
     if sys.platform == "win32":
         raise CheckpointError("Checkpoints need Linux or macOS. On Windows, use WSL or leave out run_dir.")
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    _held.add(descriptor)
-    process = os.getpid()
+    # Were the file removed, two runs could lock two files of one name.
+    lock = FileLock(path, _WAIT_SECONDS, preserve_lock_file=True, on_acquired=_write_holder)
     try:
-        try:
-            _take(descriptor)
-        except BlockingIOError:
-            holder = os.read(descriptor, 200).decode(errors="replace").strip() or "another process"
-            raise CheckpointError(
-                f"{path.parent} is in use by another run ({holder}). Wait for it to end, or use another run_dir."
-            ) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-                raise
-            warn(f"The file system of {path.parent} has no locks. Make sure that no other run uses this folder.")
-        with suppress(OSError):  # only for the message above
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {process} on {socket.gethostname()}\n".encode())
+        lock.acquire()
+    except Timeout:
+        holder = path.read_bytes()[:200].decode(errors="replace").strip() or "another process"
+        raise CheckpointError(
+            f"{path.parent} is in use by another run ({holder}). Wait for it to end, or use another run_dir."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
+        warn(f"The file system of {path.parent} has no locks. Make sure that no other run uses this folder.")
+    try:
         yield
     finally:
-        if os.getpid() == process:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked a moment ago may not have let go yet
-            _held.remove(descriptor)
-            os.close(descriptor)
+        lock.release()
 
 
 def is_held(path: Path) -> bool | None:
@@ -59,6 +45,7 @@ def is_held(path: Path) -> bool | None:
         return None
     import fcntl
 
+    # filelock has no shared lock, which alone needs no write access and does not look like a run to another reader.
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -71,22 +58,7 @@ def is_held(path: Path) -> bool | None:
     return False
 
 
-def _take(descriptor: int) -> None:
-    """`is_held` has the lock for a moment, which must not turn a run away."""
-    import fcntl
-
-    for seconds in _PATIENCE:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(seconds)
-    return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _let_go_in_child() -> None:
-    """A forked loader worker shares the open file, and would keep the lock alive after its parent was killed."""
-    while _held:
-        os.close(_held.pop())
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_let_go_in_child)
+def _write_holder(descriptor: int) -> None:
+    with suppress(OSError):  # it serves only the message of a run that is turned away
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
