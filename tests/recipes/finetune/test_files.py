@@ -69,6 +69,12 @@ def test_every_spelling_of_a_table_gives_the_same_rows(name, content, texts):
     assert csv.field_size_limit() == limit
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_wins_over_the_encoding_that_is_named(encoding, texts):
+    assert texts("a.csv", f"\ufeff{CLEAN}".encode(encoding), encoding="cp1252") == ROWS
+    assert texts("a.csv", CLEAN.encode(encoding), encoding=encoding) == ROWS
+
+
 def test_what_options_and_scripts_change(texts):
     assert texts("a.csv", CLEAN.encode("cp1252"), encoding="cp1252") == ROWS
     named = CLEAN.replace("text,label", "The Review,Stars")

@@ -1,6 +1,6 @@
 """Turning a file into text, a bounded chunk at a time."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,14 +15,6 @@ MOST_NESTING = 64
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as with --encoding cp1252 for a file from Western Windows."
 
 _CHUNK = 16_384
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 # A byte that cannot be decoded is read as a surrogate, so that its line can be named.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -76,8 +68,9 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
         if path.exists() and not path.is_file():
             raise DataError(f"{shown(path)} is not a plain file. Name a file that can be read more than once.")
         with path.open("rb") as raw:
-            start = raw.read(4)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+            found = json.detect_encoding(raw.read(4))
+        if "".encode(found):  # only a mark gives a codec that writes one. Any other is a guess
+            encoding = found
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             yield file
     except OSError as error:
