@@ -1,1 +1,1 @@
-"""Stages, replicas and shards: the processes of one run, and what passes between them."""
+"""Training in several processes: pipeline stages, data-parallel replicas, and sharded parameters."""

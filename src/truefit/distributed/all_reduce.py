@@ -1,4 +1,4 @@
-"""Adding up gradients over ranks, of which any may lack any gradient."""
+"""The all-reduce of gradients, in buckets. Unlike under DDP, any rank may lack any gradient."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ BUCKET = 16_000_000  # bytes that are copied together, to go in one collective
 _NONE, _SPARSE, _DENSE = 0, 1, 2
 
 
-def add_gradients(
+def reduce_gradients(
     world: World, ranks: Ranks, parameters: Sequence[Tensor], owners: Sequence[int] | None = None
 ) -> None:
     """Leaves the sums in `.grad`, which stays None where no rank has one. With `owners`, the other ranks get None."""
     if len(ranks) == 1 or not parameters:
         return
     own = torch.tensor([_NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters])
-    kinds = torch.stack(world.exchange(own, ranks)).amax(0).tolist()
+    kinds = torch.stack(world.all_gather(own, ranks)).amax(0).tolist()
     buckets: dict[tuple[torch.dtype, int | None], list[Tensor]] = defaultdict(list)
     sizes: dict[tuple[torch.dtype, int | None], int] = defaultdict(int)
     for position, (parameter, kind) in enumerate(zip(parameters, kinds, strict=True)):
@@ -31,15 +31,15 @@ def add_gradients(
             # 16-bit gradients add up in float32, as they do over micro-batches.
             key = (torch.promote_types(parameter.dtype, torch.float32), owner)
             if buckets[key] and sizes[key] + parameter.nbytes > BUCKET:
-                _add_bucket(world, ranks, buckets.pop(key), *key)
+                _reduce_bucket(world, ranks, buckets.pop(key), *key)
                 sizes[key] = 0
             buckets[key].append(parameter)
             sizes[key] += parameter.nbytes
     for key, bucket in buckets.items():
-        _add_bucket(world, ranks, bucket, *key)
+        _reduce_bucket(world, ranks, bucket, *key)
 
 
-def _add_bucket(world: World, ranks: Ranks, parameters: list[Tensor], dtype: torch.dtype, owner: int | None) -> None:
+def _reduce_bucket(world: World, ranks: Ranks, parameters: list[Tensor], dtype: torch.dtype, owner: int | None) -> None:
     for parameter in parameters:
         if parameter.grad is None or parameter.grad.is_sparse:
             zeros = torch.zeros_like(parameter)
@@ -49,7 +49,7 @@ def _add_bucket(world: World, ranks: Ranks, parameters: list[Tensor], dtype: tor
         flat = gradients[0].view(-1)
     else:
         flat = torch.cat([gradient.reshape(-1).to(dtype) for gradient in gradients])
-    world.add_up(flat, ranks, into=owner)
+    world.all_reduce(flat, ranks, into=owner)
     for parameter, gradient, total in zip(
         parameters, gradients, flat.split([g.numel() for g in gradients]), strict=True
     ):

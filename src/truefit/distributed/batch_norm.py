@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from truefit.core import torch_private
 from truefit.core.structure import forward_replaced
-from truefit.distributed.lockstep import Lockstep
+from truefit.distributed.coordinator import Coordinator
 from truefit.distributed.mesh import Marks
 
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -33,14 +33,16 @@ def plain_batch_norms(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class JoinedStatistics:
-    """Attributes:
-    active: whether the replicas are running one micro-batch each.
-    marks: those of the pass in hand, if it is watched.
+class SyncedStatistics:
+    """All-reduces each BatchNorm's statistics, as SyncBatchNorm does on GPUs alone.
+
+    Attributes:
+        active: whether the replicas are running one micro-batch each.
+        marks: those of the current pass, if its rows are tracked.
     """
 
-    def __init__(self, model: nn.Module, lockstep: Lockstep) -> None:
-        self.modules, self._lockstep = batch_norms(model), lockstep
+    def __init__(self, model: nn.Module, coordinator: Coordinator) -> None:
+        self.modules, self._coordinator = batch_norms(model), coordinator
         self.active = False
         self.marks: Marks | None = None
 
@@ -52,13 +54,13 @@ class JoinedStatistics:
             yield
 
     def _wrap(self, number: int, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def joined(*args: Any, **kwargs: Any) -> Any:
+        def synced(*args: Any, **kwargs: Any) -> Any:
             if not self.active:
                 return forward(*args, **kwargs)
             with _Intercept(functools.partial(self._normalize, number)):
                 return forward(*args, **kwargs)
 
-        return joined
+        return synced
 
     def _normalize(
         self,
@@ -80,8 +82,8 @@ class JoinedStatistics:
                 for running, value in ((running_mean, mean), (running_var, variance * count / max(count - 1, 1))):
                     if running is not None:
                         running.lerp_(value.to(running.dtype), momentum)
-            add_up = functools.partial(self._lockstep.add_up, -1 - number)
-            result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, add_up)
+            all_reduce = functools.partial(self._coordinator.all_reduce, -1 - number)
+            result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, all_reduce)
             if self.marks is not None and (description := self.marks.describe(x)) is not None:
                 self.marks.adopt(result, description)
         return result
@@ -90,7 +92,7 @@ class JoinedStatistics:
         own = x.numel() // x.shape[1]
         variance, mean = (part.double() for part in torch.var_mean(_wide(x), _others(x), correction=0))
         sums = torch.cat([mean.new_ones(1), mean, variance + mean.square()]).mul(own)
-        sums = self._lockstep.add_up(number, sums if own else torch.zeros_like(sums))
+        sums = self._coordinator.all_reduce(number, sums if own else torch.zeros_like(sums))
         count = float(sums[0])
         mean, square = (sums[1:] / count).chunk(2)
         return count, mean, (square - mean.square()).clamp(min=0)
@@ -110,7 +112,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
-        context.count, eps, context.add_up = rest
+        context.count, eps, context.all_reduce = rest
         dtype = torch.promote_types(x.dtype, torch.float32)
         context.save_for_backward(x, weight, mean.to(dtype), (variance + eps).rsqrt().to(dtype))
         weight, bias = (None if part is None else part.to(dtype) for part in (weight, bias))
@@ -124,7 +126,7 @@ class _Normalize(torch.autograd.Function):
         normal, gradient = (_wide(x) - mean.view(shape)).mul_(inverse.view(shape)), _wide(gradient)
         of_bias, of_weight, of_x = gradient.sum(_others(x)), (gradient * normal).sum(_others(x)), None
         if context.needs_input_grad[0]:
-            sums = context.add_up(torch.cat([of_bias, of_weight]).double())
+            sums = context.all_reduce(torch.cat([of_bias, of_weight]).double())
             shift, slope = (part.view(shape) for part in (sums / context.count).to(normal.dtype).chunk(2))
             scale = inverse if weight is None else inverse * weight
             of_x = normal.mul_(-slope).add_(gradient).sub_(shift).mul_(scale.view(shape))

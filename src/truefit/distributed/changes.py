@@ -49,8 +49,8 @@ class Changes:
             parameters[position].data.copy_(values.detach())
 
 
-class Before:
-    """The Task before `who` runs. `way_out` goes into the errors for what cannot be followed."""
+class ChangeTracker:
+    """Make it before `who` runs. `way_out` goes into the errors for what cannot be followed."""
 
     def __init__(self, task: Task, who: str, way_out: str) -> None:
         self._task, self._who, self._way_out = task, who, way_out

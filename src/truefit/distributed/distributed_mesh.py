@@ -1,4 +1,4 @@
-"""A Mesh of several processes: replicas of a pipeline of stages."""
+"""The Mesh for several processes: data-parallel replicas, each a pipeline of one or more stages."""
 
 import math
 from collections import defaultdict
@@ -16,14 +16,14 @@ from truefit.core import randomness, torch_private, tree
 from truefit.core.errors import DataError, Unsplittable
 from truefit.core.plan import Plan
 from truefit.core.state import identical
-from truefit.distributed.all_reduce import add_gradients
-from truefit.distributed.batch_norm import JoinedStatistics
-from truefit.distributed.changes import Before, Changes
+from truefit.distributed.all_reduce import reduce_gradients
+from truefit.distributed.batch_norm import SyncedStatistics
+from truefit.distributed.changes import Changes, ChangeTracker
+from truefit.distributed.coordinator import Coordinator
 from truefit.distributed.local_weights import LocalWeights, flat_bytes, set_buffer
-from truefit.distributed.lockstep import Lockstep
 from truefit.distributed.mesh import Backward, Marks, Mesh
 from truefit.distributed.rank_passes import RankPasses, StageOutputTooLarge
-from truefit.distributed.route import Route
+from truefit.distributed.route import Call, Route
 from truefit.distributed.shards import Shards
 from truefit.distributed.stage import Stage
 from truefit.distributed.world import Ranks, is_agreed
@@ -31,27 +31,28 @@ from truefit.distributed.world import Ranks, is_agreed
 T = TypeVar("T")
 
 _HEADER, _HEADER_FOR_A_BLOCK = 8192, 256
-_SIZES_IN_A_DOUBLING = 8  # a schedule is built for one size of parcel, so nearby sizes are rounded up to one
+_SIZES_IN_A_DOUBLING = 8  # a schedule is built for one size of activations, so nearby sizes are rounded up to one
 
 
 class DistributedMesh(Mesh):
     def __init__(self, model: nn.Module, local_weights: LocalWeights, routes: Sequence[Route]) -> None:
         self.local_weights, self.world, layout = local_weights, local_weights.world, local_weights.layout
         self.rank, self.size = self.world.rank, self.world.size
-        self.replica, self._stage = divmod(self.rank, layout.stages)
-        self._model, self._layout, self._peers = model, layout, layout.peers(self._stage)
+        self.replica, stage = divmod(self.rank, layout.stages)
+        self._model, self._layout, self._peers = model, layout, layout.peers(stage)
         pipelines = list(map(layout.pipeline, range(layout.replicas)))
-        self.world.connect([*pipelines, *map(layout.peers, range(layout.stages)), *local_weights.holders.values()])
-        self._stage_pass = Stage(model, layout, self._stage, self.world.device)
-        self._lockstep = Lockstep(self.world, self._peers)
-        self._statistics = JoinedStatistics(model, self._lockstep)
-        self._shards = Shards(local_weights, self._lockstep) if layout.owner else None
+        data_parallel = map(layout.peers, range(layout.stages))
+        self.world.create_groups([*pipelines, *data_parallel, *local_weights.holders.values()])
+        self._stage = Stage(model, layout, stage, self.world.device)
+        self._coordinator = Coordinator(self.world, self._peers)
+        self._statistics = SyncedStatistics(model, self._coordinator)
+        self._shards = Shards(local_weights, self._coordinator) if layout.owner else None
         self._pipeline = None
         if layout.stages > 1:
             from truefit.distributed.pipeline import Pipeline  # torch's pipelining takes a while to import
 
             self._pipeline = Pipeline(self.world, pipelines[self.replica])
-        self._growth = [_growth(routes, calls) for calls in layout.crossing[:-1]]
+        self._output_ratios = [_output_ratio(routes, calls) for calls in layout.crossing[:-1]]
         self._passes: RankPasses | None = None
 
     @contextmanager
@@ -66,9 +67,9 @@ class DistributedMesh(Mesh):
             return [batch.take(slice(1))] if isinstance(batch, Share) else batch.micro_batches(plan)
         shares = [portion(batch.rows, replica, replicas) for replica in range(replicas)]
         if plan.limits_graphs:
-            dealt = [batch.take(share).micro_batches(plan) for share in shares if share]
-            self.joins_statistics = all(len(micro_batches) == 1 for micro_batches in dealt)
-            return [micro_batch for micro_batches in dealt for micro_batch in micro_batches]
+            by_replica = [batch.take(share).micro_batches(plan) for share in shares if share]
+            self.joins_statistics = all(len(micro_batches) == 1 for micro_batches in by_replica)
+            return [micro_batch for micro_batches in by_replica for micro_batch in micro_batches]
         size = plan.micro_batch or len(shares[0])
         self.joins_statistics = len(shares[0]) <= size
         return [batch.take(slice(at, min(at + size, share.stop))) for share in shares for at in share[::size]]
@@ -95,38 +96,38 @@ class DistributedMesh(Mesh):
         backward: Backward | None = None,
         tolerant: bool = False,
     ) -> None:
-        hands = self._hands(len(micro_batches))
-        hand = [(number, micro_batches[number]) for number in hands[self.replica]]
+        assigned = self._assign(len(micro_batches))
+        own = [(number, micro_batches[number]) for number in assigned[self.replica]]
         with torch_private.modes_off():
             seed = self.gather(int(torch.randint(2**62, ())))[0]
-            before = {name: buffer.clone() for name, buffer in self._model.named_buffers() if self._is_home(name)}
-        sizes = self._output_sizes([micro_batch for _, micro_batch in hand])
-        self._passes = run_each = RankPasses(
-            self.world, self._stage_pass, self._stage, self._peers, hand, sizes, seed, visit, backward, self._end_pass
+            before = {name: buffer.clone() for name, buffer in self._model.named_buffers() if self._owns_buffer(name)}
+        sizes = self._output_sizes([micro_batch for _, micro_batch in own])
+        self._passes = passes = RankPasses(
+            self.world, self._stage, self._peers, own, sizes, seed, visit, backward, self._end_pass
         )
-        statistics, slots = self._statistics, len(hands[0])
+        statistics, slots = self._statistics, len(assigned[0])
         statistics.active = self.joins_statistics and bool(statistics.modules)
         try:
-            with randomness.aside(self.world.device), self._stage_pass.applied(), ExitStack() as stack:
+            with randomness.aside(self.world.device), self._stage.applied(), ExitStack() as stack:
                 if self._shards:
-                    stack.enter_context(self._shards.sweeping())
+                    stack.enter_context(self._shards.active())
                 if self._pipeline:
-                    self._pipeline.run(slots, sizes, run_each.forward, run_each.backward if backward else None)
+                    self._pipeline.run(slots, sizes, passes.forward, passes.backward if backward else None)
                 else:
                     for slot in range(slots):
-                        run_each.forward(slot)
+                        passes.forward(slot)
             with torch_private.modes_off():
                 buffers = dict(self._model.named_buffers())
                 changed = {name: buffers[name] for name in before if not identical(buffers.get(name), before[name])}
-            reports = self.world.agree((run_each.results, changed), run_each.error)
+            reports = self.world.agree((passes.results, changed), passes.error)
         except StageOutputTooLarge as error:
-            self._growth[error.args[0]] *= 1.1 * error.args[1]
+            self._output_ratios[error.args[0]] *= 1.1 * error.args[1]
             raise
         finally:
-            self._passes, run_each.error, statistics.active = None, None, False
+            self._passes, passes.error, statistics.active = None, None, False
         if any(changed for _, changed in reports):
-            self._align_buffers([reports[rank][1] for rank in self._peers], bool(hand) and not tolerant)
-        results = {number: result for own, _ in reports for number, result in own.items()}
+            self._align_buffers([reports[rank][1] for rank in self._peers], bool(own) and not tolerant)
+        results = {number: result for found, _ in reports for number, result in found.items()}
         del reports
         for number in range(len(micro_batches)):
             collect(results.pop(number))
@@ -144,12 +145,14 @@ class DistributedMesh(Mesh):
         task, leader = self.local_weights.task, self._layout.stages - 1
 
         def followed() -> tuple[T, Changes | None]:
-            before = None if changing is None else Before(task, changing, "Do that in a callback with every_rank.")
-            return work(), None if before is None else before.changes()
+            if changing is None:
+                return work(), None
+            tracker = ChangeTracker(task, changing, "Do that in a callback with every_rank.")
+            return work(), tracker.changes()
 
         if changing is not None:
             self.local_weights.align()
-        with self._shards.rest_lent() if self._shards and changing is None else nullcontext():
+        with self._shards.root_unsharded() if self._shards and changing is None else nullcontext():
             result, changes = self.world.once(followed, leader)
         if changes is not None and self.rank != leader:
             changes.apply(task)
@@ -160,11 +163,11 @@ class DistributedMesh(Mesh):
 
     @contextmanager
     def watched_by(self, marks: Marks) -> Iterator[None]:
-        self._stage_pass.marks = self._statistics.marks = marks
+        self._stage.marks = self._statistics.marks = marks
         try:
             yield
         finally:
-            self._stage_pass.marks = self._statistics.marks = None
+            self._stage.marks = self._statistics.marks = None
 
     def note_idle(self, parameters: Iterable[Tensor]) -> None:
         assert self._passes is not None
@@ -174,14 +177,14 @@ class DistributedMesh(Mesh):
     @torch.no_grad()
     def combine(self, parameters: Iterable[Tensor]) -> None:
         if self._shards:
-            self._shards.settle()
-        circles: dict[Ranks, list[Tensor]] = defaultdict(list)
+            self._shards.reduce_to_owners()
+        groups: dict[Ranks, list[Tensor]] = defaultdict(list)
         for parameter in parameters:
             if parameter.requires_grad:
-                circles[self.local_weights.holders.get(parameter, self.world.everyone)].append(parameter)
-        for ranks in sorted(circles):
+                groups[self.local_weights.holders.get(parameter, self.world.all_ranks)].append(parameter)
+        for ranks in sorted(groups):
             if self.rank in ranks:
-                add_gradients(self.world, ranks, circles[ranks])
+                reduce_gradients(self.world, ranks, groups[ranks])
 
     def counts(self, parameter: Tensor) -> bool:
         return self.local_weights.counts(parameter)
@@ -189,30 +192,28 @@ class DistributedMesh(Mesh):
     def can_repeat_after(self, error: Exception) -> bool:
         return is_agreed(error)
 
-    def _hands(self, micro_batches: int) -> list[range]:
+    def _assign(self, count: int) -> list[range]:
+        """The numbers of each replica's micro-batches."""
         replicas = self._layout.replicas
-        if (
-            micro_batches <= replicas and not self.joins_statistics
-        ):  # a check, which runs them in turn as the plan would
-            return [range(micro_batches), *[range(0)] * (replicas - 1)]
-        return [portion(micro_batches, replica, replicas) for replica in range(replicas)]
+        if count <= replicas and not self.joins_statistics:  # a check, which runs them in turn as the plan would
+            return [range(count), *[range(0)] * (replicas - 1)]
+        return [portion(count, replica, replicas) for replica in range(replicas)]
 
     def _output_sizes(self, micro_batches: list[Batch]) -> list[int]:
-        largest = max(
-            (max(sum(micro_batch.sizes), micro_batch.rows) for micro_batch in micro_batches if self._growth), default=0
-        )
+        largest = max((max(sum(each.sizes), each.rows) for each in micro_batches if self._output_ratios), default=0)
         header = _HEADER + _HEADER_FOR_A_BLOCK * len(self._layout.blocks)
-        exponents = (math.log2(header + growth * largest) * _SIZES_IN_A_DOUBLING for growth in self._growth)
+        exponents = (math.log2(header + ratio * largest) * _SIZES_IN_A_DOUBLING for ratio in self._output_ratios)
         return [math.ceil(2 ** (math.ceil(exponent) / _SIZES_IN_A_DOUBLING) / 64) * 64 for exponent in exponents]
 
     def _end_pass(self, took_part: bool) -> None:
         if self._shards:
             self._shards.end_pass()
         if self._shards or self._statistics.active:
-            self._lockstep.finish(took_part=took_part)
+            self._coordinator.finish(took_part=took_part)
 
-    def _is_home(self, buffer: str) -> bool:
-        return len(self._peers) > 1 and (self._layout.stages == 1 or self._layout.home_of(buffer) == self._stage)
+    def _owns_buffer(self, buffer: str) -> bool:
+        layout = self._layout
+        return layout.replicas > 1 and (layout.stages == 1 or layout.stage_with(buffer) == self._stage.index)
 
     def _align_buffers(self, changes: list[dict[str, Tensor]], must_match: bool) -> None:
         """A replica with no rows takes over what the pass did to the buffers."""
@@ -229,10 +230,9 @@ class DistributedMesh(Mesh):
         self.world.agree(None, refusal)
 
 
-def _growth(routes: Sequence[Route], crossing: Any) -> float:
+def _output_ratio(routes: Sequence[Route], crossing: set[Call]) -> float:
     """The bytes that a stage sends for each byte of a micro-batch."""
-    sent = [sum(leg.outputs for leg in route.legs if leg.call in crossing) / route.nbytes for route in routes]
-    return max(*sent, 1e-3)
+    return max(*(route.bytes_of(crossing) / route.nbytes for route in routes), 1e-3)
 
 
 def _digest(batch: Batch) -> tuple[int, int]:

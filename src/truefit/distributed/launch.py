@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 TIMEOUT = 600.0
 _POLL_SECONDS = 0.1
-_SECONDS_FOR_THE_REST = 5.0  # after one has failed: more than a roll call takes
+_SECONDS_FOR_THE_REST = 5.0  # after one has failed: more than `World.missing_ranks` takes
 _ENTRY = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from truefit.distributed.worker import main; main()"
 )
@@ -65,7 +65,7 @@ def on_ranks(
             worker.connection.send((folder, rank, processes, own, timeout, trains, Settings.capture(processes)))
         _watch(workers, pending_signal, timeout)
         if trains and all(worker.trained for worker in workers):
-            shipping.take_back(task, [worker.trained for worker in workers if worker.trained])
+            shipping.load_trained(task, [worker.trained for worker in workers if worker.trained])
         # What goes wrong on one rank makes the others lose contact, which says less.
         for worker in sorted(workers, key=lambda worker: (not worker.died, isinstance(worker.error, WorkerError))):
             if worker.error is not None:
@@ -123,7 +123,7 @@ class _Worker:
         self.process.wait()
         self.connection.close()
 
-    def hear(self, warned: dict[str, int]) -> None:
+    def receive(self, warned: dict[str, int]) -> None:
         """`warned` has the rank that gave each warning first, which alone may repeat it."""
         try:
             kind, *content = self.connection.recv()
@@ -164,7 +164,7 @@ def _watch(workers: list[_Worker], pending_signal: Callable[[], int | None], tim
         ready: list[Any] = wait([worker.connection for worker in busy], _POLL_SECONDS)
         for worker in busy:
             if worker.connection in ready:
-                worker.hear(warned)
+                worker.receive(warned)
             elif worker.process.poll() is not None and not worker.connection.poll():  # a child of its may hold the pipe
                 worker.note_death()
         if not signalled and (number := pending_signal()):

@@ -27,7 +27,7 @@ def stages_of_blocks(blocks: Sequence[str], plan: Plan) -> dict[str, int]:
 
 def in_running_order(blocks: Sequence[str], routes: Sequence[Route]) -> list[str]:
     """A block that the routes do not call stays behind the one that comes before it in the model."""
-    called = dict.fromkeys(leg.call.block for route in routes for leg in route.legs if leg.call)
+    called = dict.fromkeys(segment.call.block for route in routes for segment in route.segments if segment.call)
     positions = {name: position for position, name in enumerate(called)}
     latest = -1
     for name in blocks:
@@ -40,10 +40,10 @@ class Layout:
 
     Attributes:
         stage_of: the stage of each block.
-        crossing: for each stage, the calls whose outputs it hands on.
+        crossing: for each stage, the calls whose outputs it sends on.
         exits: the call after which a stage is done, where that is known.
         needed_on: the stages that hold each parameter.
-        lent_with: under `shard`, the block for whose calls a parameter is fetched. The others stay for a whole sweep.
+        fetched_with: under `shard`, the block that a parameter is fetched for. The others stay for a whole batch.
         owner: under `shard`, the replica that keeps and updates a parameter.
     """
 
@@ -54,7 +54,7 @@ class Layout:
         self.crossing: list[set[Call]] = [set() for _ in range(self.stages)]
         self.exits: dict[int, Call | None] = {}
         self.needed_on: dict[str, set[int]] = defaultdict(set)
-        self._buffer_homes: dict[str, int] = {}
+        self._buffer_stages: dict[str, int] = {}
         for route in routes if self.stages > 1 else ():
             self._follow(route)
         parameters = dict(model.named_parameters())
@@ -68,8 +68,8 @@ class Layout:
             # Nothing is known of one that the routes never read. And an integer has no NaN to stand in for it.
             if not self.needed_on[name] or not is_divisible(parameter):
                 self.needed_on[name] = set(range(self.stages))
-        roaming = {name for route in routes for name in route.roaming}
-        self.lent_with = {name: own[0] for name, own in members.items() if len(own) == 1 and name not in roaming}
+        outside = {name for route in routes for name in route.read_outside}
+        self.fetched_with = {name: own[0] for name, own in members.items() if len(own) == 1 and name not in outside}
         self.owner = self._owners(parameters) if plan.shard and self.replicas > 1 else {}
 
     def holders(self, name: str) -> Ranks:
@@ -83,10 +83,10 @@ class Layout:
     def pipeline(self, replica: int) -> Ranks:
         return tuple(range(replica * self.stages, (replica + 1) * self.stages))
 
-    def home_of(self, path: str) -> int:
+    def stage_with(self, path: str) -> int:
         """The stage whose copy of a buffer or a module's state is the true one."""
         inside = (stage for block, stage in self.stage_of.items() if f"{path}.".startswith(f"{block}."))
-        return self._buffer_homes.get(path, next(inside, 0))
+        return self._buffer_stages.get(path, next(inside, 0))
 
     def _follow(self, route: Route) -> None:
         if route.late_state is not None:
@@ -94,23 +94,23 @@ class Layout:
         stage, previous = 0, ""
         steering: set[Origin] = set()
         ends: dict[int, Call] = {}
-        for leg in route.legs:
-            if leg.call is not None and self.stage_of[leg.call.block] < stage:
+        for segment in route.segments:
+            if segment.call is not None and self.stage_of[segment.call.block] < stage:
                 raise PlanError(
-                    f"The model cannot be cut into these stages: {leg.call.block!r} runs again after {previous!r}, "
+                    f"The model cannot be cut into these stages: {segment.call.block!r} runs again after {previous!r}, "
                     f"which is on a later stage. {_WAY_OUT}"
                 )
-            stage = self.stages - 1 if leg.call is None else self.stage_of[leg.call.block]
-            steering |= leg.escapes
-            for origin in leg.reads | steering:
-                self._need(origin, stage, "the loss" if leg.call is None else repr(leg.call.block))
-            for name in leg.buffers:
-                self._buffer_homes.setdefault(name, stage)
-            for name in leg.writes:
-                if self._buffer_homes.setdefault(name, stage) < stage:
+            stage = self.stages - 1 if segment.call is None else self.stage_of[segment.call.block]
+            steering |= segment.read_in_python
+            for origin in segment.reads | steering:
+                self._need(origin, stage, "the loss" if segment.call is None else repr(segment.call.block))
+            for name in segment.buffers:
+                self._buffer_stages.setdefault(name, stage)
+            for name in segment.writes:
+                if self._buffer_stages.setdefault(name, stage) < stage:
                     raise _stale(f"the buffer {name!r}")
-            if leg.call is not None:
-                previous, ends[stage] = leg.call.block, leg.call
+            if segment.call is not None:
+                previous, ends[stage] = segment.call.block, segment.call
         for stage, call in ends.items():
             self.exits[stage] = call if self.exits.get(stage, call) == call else None
 

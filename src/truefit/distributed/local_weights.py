@@ -1,8 +1,8 @@
-"""A rank's share of the model: taking it, and giving it back."""
+"""A rank's share of the weights: loading it before a run, and putting the model together afterwards."""
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Originals:
         map_in(model, stored, parameters=False)
         self.parameters = {name: p for name, p in model.named_parameters() if is_divisible(p) or name in stored}
         self.stored, self._device = stored, device
-        self.homes = {name: parameter.device for name, parameter in self.parameters.items()}
+        self.devices = {name: parameter.device for name, parameter in self.parameters.items()}
         self._kept = {name: parameter.data for name, parameter in self.parameters.items()}
         self.strides: dict[Tensor, tuple[int, ...]] = {
             parameter: stored[name].stride if name in stored else torch.empty_like(parameter, device="meta").stride()
@@ -62,7 +62,7 @@ class Trained:
     """What a launcher needs to make its model the trained one. Each rank has a part of it."""
 
     parameters: dict[str, Stored] = field(default_factory=dict)
-    rest: dict[str, Any] = field(default_factory=dict)
+    other_state: dict[str, Any] = field(default_factory=dict)
 
 
 class LocalWeights:
@@ -71,7 +71,7 @@ class LocalWeights:
         self.parameters: dict[str, Tensor] = dict(task.model.named_parameters())
         self.holders = {parameter: layout.holders(name) for name, parameter in self.parameters.items()}
 
-    def take(self, *, from_first: bool) -> None:
+    def load(self, *, from_first: bool) -> None:
         """With `from_first`, each rank has built a model of its own, and all start from rank 0's."""
         world, originals = self.world, self._originals
         for name, parameter in originals.parameters.items():
@@ -89,8 +89,8 @@ class LocalWeights:
         values, strides = parameter.data, self._originals.strides[parameter]
         if sending and (values.stride(), values.storage_offset()) == (strides, 0):
             return values
-        room = torch.empty_strided(values.shape, strides, dtype=values.dtype, device=values.device)
-        return room.copy_(values) if sending else room
+        buffer = torch.empty_strided(values.shape, strides, dtype=values.dtype, device=values.device)
+        return buffer.copy_(values) if sending else buffer
 
     def counts(self, parameter: Tensor) -> bool:
         return self.holders.get(parameter, (0,))[0] == self.world.rank
@@ -98,8 +98,8 @@ class LocalWeights:
     def align(self) -> None:
         """Gives every rank the true buffers and extra state. A stage keeps only those up to date that it uses."""
         if self.layout.stages > 1:
-            for rest in self.world.gather(self._true_rest()):
-                load_rest(self.task, rest)
+            for state in self.world.gather(self._own_other_state()):
+                load_other_state(self.task, state)
 
     def write(self, folder: Path) -> Trained:
         stored = {
@@ -107,26 +107,25 @@ class LocalWeights:
             for number, (name, parameter) in enumerate(self._originals.parameters.items())
             if self.counts(parameter)
         }
-        return Trained(stored, self._true_rest())
+        return Trained(stored, self._own_other_state())
 
-    def give_back(self) -> None:
+    def gather_all(self) -> None:
         """Every rank's model gets all the weights. Those that were on the meta device are mapped from a file."""
         self.align()
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="truefit-")))
+        with tempfile.TemporaryDirectory(prefix="truefit-") as folder:
             for number, (name, parameter) in enumerate(self._originals.parameters.items()):
-                source, home = self.holders[parameter][0], self._originals.homes[name]
+                source, home = self.holders[parameter][0], self._originals.devices[name]
                 values = self.buffer_for(parameter, sending=self.world.rank in self.holders[parameter])
                 if len(self.holders[parameter]) < self.world.size:
                     self.world.broadcast(flat_bytes(values), source)
-                mapped = home.type == "meta"
-                parameter.data = Stored.write(values, folder / str(number)).mapped() if mapped else values.to(home)
+                file = Path(folder, str(number))
+                parameter.data = Stored.write(values, file).mapped() if home.type == "meta" else values.to(home)
 
-    def _true_rest(self) -> dict[str, Any]:
+    def _own_other_state(self) -> dict[str, Any]:
         def is_here(owner: str, path: str) -> bool:
-            return self.world.rank == (self.layout.home_of(path) if owner == "model" else self.layout.stages - 1)
+            return self.world.rank == (self.layout.stage_with(path) if owner == "model" else self.layout.stages - 1)
 
-        return rest_of(self.task, is_here)
+        return other_state(self.task, is_here)
 
 
 @contextmanager
@@ -170,10 +169,10 @@ def flat_bytes(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def load_rest(task: Task, rest: dict[str, Any]) -> None:
-    """Takes in what `rest_of` gave on another rank."""
+def load_other_state(task: Task, state: dict[str, Any]) -> None:
+    """Takes in what `other_state` gave on another rank."""
     for owner, root in roots_of(task).items():
-        for (kind, path), value in rest.get(owner, {}).items():
+        for (kind, path), value in state.get(owner, {}).items():
             if kind == "parameter":
                 root.get_parameter(path).data.copy_(value.detach())
             elif kind == "extra":
@@ -196,9 +195,9 @@ def set_buffer(root: nn.Module, path: str, value: Tensor) -> None:
         live.data.copy_(value)
 
 
-def rest_of(task: Task, wanted: Callable[[str, str], bool]) -> dict[str, Any]:
+def other_state(task: Task, wanted: Callable[[str, str], bool]) -> dict[str, Any]:
     """The state of the model and the loss, but for the model's divisible parameters."""
-    rest = {}
+    state = {}
     for owner, root in roots_of(task).items():
         entries: dict[tuple[str, str], Any] = {("buffer", path): buffer for path, buffer in root.named_buffers()}
         shared = {parameter for parameter in task.model.parameters() if is_divisible(parameter)}
@@ -206,5 +205,5 @@ def rest_of(task: Task, wanted: Callable[[str, str], bool]) -> dict[str, Any]:
         for path, module in root.named_modules():
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 entries["extra", path] = module.get_extra_state()
-        rest[owner] = {key: value for key, value in entries.items() if wanted(owner, key[1])}
-    return rest
+        state[owner] = {key: value for key, value in entries.items() if wanted(owner, key[1])}
+    return state

@@ -40,7 +40,7 @@ class Mesh:
     joins_statistics = False
 
     def installed(self) -> AbstractContextManager[None]:
-        """Sweeps run inside this, and recomputation is applied inside it too."""
+        """Passes run inside this, and activation checkpointing is applied inside it too."""
         return nullcontext()
 
     def split(self, batch: Batch, plan: Plan) -> list[Batch]:
@@ -69,11 +69,11 @@ class Mesh:
             collect(visit(micro_batch))
 
     def run(self, batch: Batch, visit: Callable[[Batch], T], *, backward: Backward | None = None) -> T:
-        """A sweep of one micro-batch."""
+        """`run_each` for one micro-batch."""
         return visit(batch)
 
     def pool(self, value: T) -> list[T]:
-        """In a backward sweep's first visit on each replica: the values of all that get this far."""
+        """In each replica's first visit of a `run_each` with `backward`: the values of all that get this far."""
         return [value]
 
     def lead(self, work: Callable[[], T], *, changing: str | None = None) -> T:

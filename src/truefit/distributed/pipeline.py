@@ -1,7 +1,7 @@
 """torch's pipeline schedules, driving passes of our own.
 
 To torch, each stage is a module from one flat buffer of a fixed size to another. What is in them, the passes, and
-their errors are the caller's affair, so a stage that fails can keep to the schedule and leave no rank waiting.
+their errors are the caller's concern, so a stage that fails can keep to the schedule and leave no rank waiting.
 """
 
 import math
@@ -26,7 +26,7 @@ _SLOTS_FOR_EACH_STAGE = 16
 class Pipeline:
     def __init__(self, world: World, ranks: Ranks) -> None:
         self._world, self._ranks, self._index = world, ranks, ranks.index(world.rank)
-        self._part = _Part(world.device)
+        self._module = _StageModule(world.device)
         self._schedules: dict[bool, tuple[Any, Any]] = {}
 
     def run(self, slots: int, sizes: list[int], forward: Pass, backward: Pass | None) -> None:
@@ -48,9 +48,13 @@ class Pipeline:
             return call
 
         try:
-            with torch_private.modes_off() as modes, self._world.talking(), torch.set_grad_enabled(bool(backward)):
+            with (
+                torch_private.modes_off() as modes,
+                self._world.communicating(),
+                torch.set_grad_enabled(bool(backward)),
+            ):
                 schedule = self._schedule(count, sizes, backward is not None)
-                self._part.begin(as_called(forward), as_called(backward or forward))
+                self._module.begin(as_called(forward), as_called(backward or forward))
                 for _ in range(rounds):
                     inputs = [torch.zeros(count, device=device)] if self._index == 0 else []
                     target = torch.zeros(count) if backward and self._index == len(self._ranks) - 1 else None
@@ -58,7 +62,7 @@ class Pipeline:
         except _Escaped as escaped:
             raise escaped.args[0] from None
         finally:
-            self._part.begin(None, None)
+            self._module.begin(None, None)
 
     def _schedule(self, count: int, sizes: list[int], backward: bool) -> Any:
         if self._schedules.get(backward, (None,))[0] != (count, sizes):
@@ -70,7 +74,7 @@ class Pipeline:
             )
             group = self._world.group(self._ranks)
             stage = PipelineStage(
-                self._part, self._index, len(self._ranks), self._world.device, given, made, group=group
+                self._module, self._index, len(self._ranks), self._world.device, given, made, group=group
             )
             kind = Schedule1F1B if backward and count >= len(self._ranks) else ScheduleGPipe
             loss = (lambda output, _: output.sum()) if backward else None
@@ -82,7 +86,7 @@ class _Escaped(BaseException):
     """Carries an error of a pass through torch, which would make it look like a lost connection."""
 
 
-class _Part(nn.Module):
+class _StageModule(nn.Module):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._anchor = torch.zeros((), device=device, requires_grad=True)  # gives a frozen stage a backward pass

@@ -1,4 +1,4 @@
-"""A process's place in a World: given by a launcher of ours, or taken in a group that torchrun has started."""
+"""What a rank is started with, by a launcher of ours or by torchrun."""
 
 import atexit
 import os
@@ -13,17 +13,19 @@ import torch.distributed as dist
 
 from truefit.core.errors import PlanError
 from truefit.core.weight_files import Stored, locate
-from truefit.distributed.local_weights import LocalWeights, Trained, load_rest, rest_of
+from truefit.distributed.local_weights import LocalWeights, Trained, load_other_state, other_state
 from truefit.distributed.world import World, backend_for
 from truefit.task import Task
 
 
 @dataclass
 class RankContext:
-    """Attributes:
-    stored: the weights that are in files.
-    folder: where a launched worker leaves the trained weights, if they are wanted.
-    signal: one that the launcher has had.
+    """`launched` is true under our launcher, and false under torchrun.
+
+    Attributes:
+        stored: the weights that are in files.
+        folder: where a launched worker leaves the trained weights, if they are wanted.
+        signal: one that the launcher has had.
     """
 
     world: World
@@ -33,7 +35,7 @@ class RankContext:
     report: Callable[[Trained], None] = lambda _: None
     signal: int | None = None
 
-    def start_alike(self, task: Task) -> None:
+    def sync_from_rank_zero(self, task: Task) -> None:
         """Under torchrun each rank has built a model of its own. All take rank 0's buffers, and later its weights."""
         if self.launched:
             return
@@ -42,19 +44,18 @@ class RankContext:
         odd = next((name for name in first | forms if first.get(name) != forms.get(name)), None)
         error = PlanError(f"{odd} differs between ranks 0 and {self.world.rank}. Build the same model on every rank.")
         self.world.agree(None, error if odd else None)
-        load_rest(task, self.world.once(lambda: rest_of(task, lambda *_: True)))
+        load_other_state(task, self.world.once(lambda: other_state(task, lambda *_: True)))
 
-    def hand_back(self, local_weights: LocalWeights) -> None:
+    def return_weights(self, local_weights: LocalWeights) -> None:
         if not self.launched:
-            local_weights.give_back()
+            local_weights.gather_all()
         elif self.folder is not None:
             self.report(local_weights.write(self.folder))
 
 
 def is_in_group() -> bool:
     """Whether something else, such as torchrun, has started this process as one of several."""
-    started = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    return dist.is_available() and (dist.get_world_size() > 1 if dist.is_initialized() else started and _size() > 1)
+    return dist.is_available() and _world_size() > 1
 
 
 @contextmanager
@@ -72,7 +73,7 @@ def world_of_group(device: torch.device, timeout: float) -> Iterator[World]:
 
 @contextmanager
 def context_in_group(task: Task, processes: int, device: torch.device, timeout: float) -> Iterator[RankContext]:
-    if (size := dist.get_world_size() if dist.is_initialized() else _size()) != processes:
+    if (size := _world_size()) != processes:
         raise PlanError(
             f"The plan needs {processes} processes, which is its stages times its replicas, and {size} were started. "
             "Start as many, or change the plan."
@@ -81,5 +82,8 @@ def context_in_group(task: Task, processes: int, device: torch.device, timeout: 
         yield RankContext(world, locate(task.model, task.weights))
 
 
-def _size() -> int:
-    return int(os.environ["WORLD_SIZE"])
+def _world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    started = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    return int(os.environ["WORLD_SIZE"]) if started else 1

@@ -17,12 +17,12 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Leg:
-    """One call of a block, with the model's own code that leads up to it. The last Leg has no call, and the loss.
+class Segment:
+    """One call of a block, with the model's own code that leads up to it. The last has the loss, and no call.
 
     Attributes:
         reads: what its operators depend on.
-        escapes: what Python has read outside the block, and so may steer all later code.
+        read_in_python: what Python has read outside the block, and so may steer all later code.
         buffers: the names of those that it touches.
         writes: the names of those that the code before the block changes.
         work: arithmetic and traffic, in floating-point operations.
@@ -34,7 +34,7 @@ class Leg:
 
     call: Call | None = None
     reads: set[Origin] = field(default_factory=set)
-    escapes: set[Origin] = field(default_factory=set)
+    read_in_python: set[Origin] = field(default_factory=set)
     buffers: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     work: float = 0
@@ -51,15 +51,19 @@ class Route:
 
     Attributes:
         nbytes: the size of those rows.
-        roaming: the parameters that are read outside the block that they belong to.
+        read_outside: the parameters that are read outside the block that they belong to.
         late_state: an attribute that changes after the first block, and that the next pass reads.
         loss: with dropout off. None if it is random even so.
     """
 
-    legs: list[Leg]
+    segments: list[Segment]
     rows: int
     nbytes: int
-    roaming: set[str]
+    read_outside: set[str]
     loss: float | None
     validation: bool
     late_state: str | None = None
+
+    def bytes_of(self, calls: set[Call]) -> int:
+        """What those calls return."""
+        return sum(segment.outputs for segment in self.segments if segment.call in calls)

@@ -1,8 +1,8 @@
-"""Weights that one replica keeps, and lends to the others for as long as a block runs."""
+"""Sharded parameters: one replica owns each, and broadcasts it to the others for as long as its block runs."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +11,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import torch_private
 from truefit.core.structure import forward_replaced
-from truefit.distributed.all_reduce import add_gradients
+from truefit.distributed.all_reduce import reduce_gradients
+from truefit.distributed.coordinator import Coordinator, Op
 from truefit.distributed.local_weights import LocalWeights, flat_bytes
-from truefit.distributed.lockstep import Lockstep, Want
 
-_REST = 0  # the group of the parameters that belong to no one block
+_ROOT = 0  # the group of the parameters that belong to no one block
 
 
-class _Borrowed(NamedTuple):
-    """What autograd keeps in place of a view of a lent weight."""
+class _WeightView(NamedTuple):
+    """What autograd keeps in place of a view of a fetched weight."""
 
     group: int
     parameter: Tensor
@@ -29,100 +29,98 @@ class _Borrowed(NamedTuple):
 
 
 class Shards:
-    def __init__(self, local_weights: LocalWeights, lockstep: Lockstep) -> None:
+    def __init__(self, local_weights: LocalWeights, coordinator: Coordinator) -> None:
         self._world, layout = local_weights.world, local_weights.layout
         stage = self._world.rank % layout.stages
-        self._peers, self._local_weights, self._lockstep = layout.peers(stage), local_weights, lockstep
+        self._peers, self._local_weights, self._coordinator = layout.peers(stage), local_weights, coordinator
         blocks = [name for name, own in layout.stage_of.items() if own == stage]
-        self._blocks = {group: layout.blocks[name] for group, name in enumerate(blocks, 1)}
         groups = {name: group for group, name in enumerate(blocks, 1)}
+        self._blocks = {group: layout.blocks[name] for name, group in groups.items()}
         self._groups: list[list[Tensor]] = [[] for _ in range(len(blocks) + 1)]
         self._owners: dict[Tensor, int] = {}
         for name, parameter in local_weights.parameters.items():
             if name in layout.owner and stage in layout.needed_on[name]:
-                self._groups[groups.get(layout.lent_with.get(name, "."), _REST)].append(parameter)
+                self._groups[groups.get(layout.fetched_with.get(name, "."), _ROOT)].append(parameter)
                 self._owners[parameter] = self._peers[layout.owner[name]]
-        lockstep.services |= {Want.WEIGHTS: self._fetch, Want.HAND_IN: self._hand_in}
+        coordinator.handlers |= {Op.FETCH_WEIGHTS: self._fetch, Op.REDUCE_GRADIENTS: self._reduce}
         self._totals: dict[Tensor, Tensor] = {}
-        self._lent: dict[int, tuple[int, Tensor]] = {}  # by the address of their memory
-        self._in_hand: tuple[int, dict[Tensor, Tensor]] | None = None  # what the backward pass is working on
-        self._loan = ExitStack()
-        self._in_passes = False
+        self._fetched: dict[int, tuple[int, Tensor]] = {}  # by the address of their memory
+        self._backward_block: tuple[int, dict[Tensor, Tensor]] | None = None  # its group and weights
+        self._backward_swap = ExitStack()
+        self._active = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """It goes around the blocks before recomputation does, which then borrows their weights again."""
+        """It goes around the blocks before activation checkpointing does, whose replay then fetches them again."""
         with ExitStack() as stack:
             for group, block in self._blocks.items():
                 stack.enter_context(forward_replaced(block, self._wrap(group, block.forward)))
             yield
 
     @contextmanager
-    def sweeping(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         self._totals.clear()
-        self._in_passes = True
+        self._active = True
         try:
-            with self.rest_lent(), saved_tensors_hooks(self._pack, self._unpack):
+            with self.root_unsharded(), saved_tensors_hooks(self._pack, self._unpack):
                 yield
         finally:
-            self._in_passes, self._in_hand = False, None
-            self._loan.close()
+            self._active, self._backward_block = False, None
+            self._backward_swap.close()
 
-    @contextmanager
-    def rest_lent(self) -> Iterator[None]:
-        with _swapped(self._fetch(_REST)):
-            yield
+    def root_unsharded(self) -> AbstractContextManager[None]:
+        return _swapped(self._fetch(_ROOT))
 
     def end_pass(self) -> None:
-        """Hands in the gradients of the block that the backward pass has left."""
-        if self._in_hand is not None:
-            group, self._in_hand = self._in_hand[0], None
-            self._loan.close()
-            self._lockstep.ask(Want.HAND_IN, group)
+        """Reduces the gradients of the block that the backward pass has left."""
+        if self._backward_block is not None:
+            group, self._backward_block = self._backward_block[0], None
+            self._backward_swap.close()
+            self._coordinator.request(Op.REDUCE_GRADIENTS, group)
 
-    def settle(self) -> None:
+    def reduce_to_owners(self) -> None:
         """Leaves each gradient with its owner."""
         for group in range(len(self._groups)):
-            self._hand_in(group)
+            self._reduce(group)
         while self._totals:
             parameter, total = self._totals.popitem()
             parameter.grad = total.to(parameter.dtype)
 
     def _wrap(self, group: int, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
-        def borrowing(*args: Any, **kwargs: Any) -> Any:
-            if not self._in_passes:
+        def unsharded(*args: Any, **kwargs: Any) -> Any:
+            if not self._active:
                 return forward(*args, **kwargs)
             with ExitStack() as stack:
                 with torch_private.function_modes_off():
                     again = torch_private.in_backward()
-                    values = self._for_backward(group) if again else self._lockstep.ask(Want.WEIGHTS, group)
-                    self._lent = {value.data_ptr(): (group, parameter) for parameter, value in values.items()}
-                    stack.callback(self._lent.clear)
+                    values = self._for_backward(group) if again else self._coordinator.request(Op.FETCH_WEIGHTS, group)
+                    self._fetched = {value.data_ptr(): (group, parameter) for parameter, value in values.items()}
+                    stack.callback(self._fetched.clear)
                     stack.callback(torch.clear_autocast_cache)  # it would keep a copy of every block
                     stack.enter_context(_swapped(values))
                 return forward(*args, **kwargs)
 
-        return borrowing
+        return unsharded
 
     def _for_backward(self, group: int) -> dict[Tensor, Tensor]:
-        if self._in_hand is None or self._in_hand[0] != group:
+        if self._backward_block is None or self._backward_block[0] != group:
             self.end_pass()
-            self._in_hand = group, self._lockstep.ask(Want.WEIGHTS, group)
-            # A recomputation keeps a frozen parameter itself, and not a view of its values.
-            self._loan.enter_context(_swapped(self._in_hand[1]))
-        return self._in_hand[1]
+            self._backward_block = group, self._coordinator.request(Op.FETCH_WEIGHTS, group)
+            # A checkpointed block keeps a frozen parameter itself, and not a view of its values.
+            self._backward_swap.enter_context(_swapped(self._backward_block[1]))
+        return self._backward_block[1]
 
     def _pack(self, tensor: Tensor) -> Any:
         with torch_private.function_modes_off():
             dense = tensor.layout == torch.strided and not tensor.is_nested
-            lent = self._lent.get(tensor.untyped_storage().data_ptr()) if dense else None
-            if lent is None or lent[1].dtype != tensor.dtype:
+            fetched = self._fetched.get(tensor.untyped_storage().data_ptr()) if dense else None
+            if fetched is None or fetched[1].dtype != tensor.dtype:
                 return tensor.detach(), torch_private.version(tensor)
-            return _Borrowed(*lent, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            return _WeightView(*fetched, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def _unpack(self, packed: Any) -> Tensor:
-        if isinstance(packed, _Borrowed):
+        if isinstance(packed, _WeightView):
             values = self._for_backward(packed.group)[packed.parameter]
             return values.as_strided(packed.shape, packed.stride, packed.offset)
         tensor, version = packed
@@ -142,9 +140,9 @@ class Shards:
         return values
 
     @torch.no_grad()
-    def _hand_in(self, group: int) -> None:
+    def _reduce(self, group: int) -> None:
         trained = [parameter for parameter in self._groups[group] if parameter.requires_grad]
-        add_gradients(self._world, self._peers, trained, [self._owners[parameter] for parameter in trained])
+        reduce_gradients(self._world, self._peers, trained, [self._owners[parameter] for parameter in trained])
         for parameter in trained:
             if (gradient := parameter.grad) is not None:
                 if parameter in self._totals:

@@ -3,8 +3,11 @@
 import io
 import marshal
 import pickle
+import sys
+import sysconfig
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +20,7 @@ from truefit.core.errors import ConfigError, warn
 from truefit.core.torch_private import gradient_hooks
 from truefit.core.weight_files import Stored, locate, map_in
 from truefit.distributed.layout import is_divisible
-from truefit.distributed.local_weights import Trained, load_rest, require_plain_parameters
-from truefit.distributed.users_code import by_value, own_modules
+from truefit.distributed.local_weights import Trained, load_other_state, require_plain_parameters
 from truefit.task import Task
 
 _JOB = "job.pickle"
@@ -50,7 +52,7 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
             for number, (name, parameter) in enumerate(parameters.items())
         }
         try:
-            with by_value(own_modules()):
+            with _users_modules_by_value():
                 torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
         except _CANNOT_SEND as error:
             torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
@@ -74,7 +76,7 @@ def read_job(folder: Path, device: torch.device) -> tuple[Task, dict[str, Stored
     return torch.load(folder / _JOB, place, weights_only=False, mmap=True)
 
 
-def take_back(task: Task, parts: Sequence[Trained]) -> None:
+def load_trained(task: Task, parts: Sequence[Trained]) -> None:
     parameters = dict(task.model.named_parameters())
     for part in parts:
         for name, stored in part.parameters.items():
@@ -83,17 +85,17 @@ def take_back(task: Task, parts: Sequence[Trained]) -> None:
             else:
                 with torch.no_grad():
                     parameters[name].copy_(stored.mapped())
-        load_rest(task, part.rest)
+        load_other_state(task, part.other_state)
 
 
 class Known:
-    """Objects that the launcher and its workers each have a copy of. In a result, one stands for the other."""
+    """For a worker's results. A part of the worker's Task in them comes back as the launcher's own."""
 
     def __init__(self, task: Task) -> None:
         self._objects = [task, task.train_data, task.val_data, *task.model.modules(), *task.model.parameters()]
 
     def dumps(self, value: Any) -> bytes:
-        numbers = {id(known): number for number, known in enumerate(self._objects) if known is not None}
+        numbers = {id(each): number for number, each in enumerate(self._objects) if each is not None}
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: Any) -> int | None:
@@ -115,6 +117,36 @@ class Known:
                 return objects[number]
 
         return Unpickler(io.BytesIO(data)).load()
+
+
+def _users_modules() -> list[types.ModuleType]:
+    """Those beside the script or under the working folder, and those that no import would find."""
+    homes = tuple(f"{Path(folder).absolute()}/" for folder in (".", *sys.path[:1]))
+    libraries = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+    found = []
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is types.ModuleType and module.__name__ == name else None
+        top = name.partition(".")[0]
+        if isinstance(file, str) and file.endswith(".py") and top != "truefit" and name != "__main__":
+            installed = file.startswith(libraries) or "-packages/" in file
+            if not installed and (str(Path(file).absolute()).startswith(homes) or not _can_import(top)):
+                found.append(module)
+    return found
+
+
+@contextmanager
+def _users_modules_by_value() -> Iterator[None]:
+    """They go to a worker as they are now. Imported there, they would have other globals."""
+    with ExitStack() as stack:
+        for module in _users_modules():
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _can_import(name: str) -> bool:
+    return name != "__main__" and any(finder.find_spec(name, None) for finder in sys.meta_path)
 
 
 def _as_is(value: Any) -> Any:

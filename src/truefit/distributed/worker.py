@@ -1,4 +1,4 @@
-"""The life of a worker that `launch` has started."""
+"""The entry point of a worker that `launch` has started."""
 
 import io
 import os
@@ -29,34 +29,35 @@ _SECONDS_TO_START = 600.0
 
 
 def main() -> NoReturn:
-    line = _Line(Connection(int(sys.argv[1])))
-    folder, rank, processes, device, timeout, trains, settings = line.connection.recv()
-    threading.Thread(target=line.listen, args=(folder,), name="truefit-launcher", daemon=True).start()
+    launcher = _Launcher(Connection(int(sys.argv[1])))
+    folder, rank, processes, device, timeout, trains, settings = launcher.connection.recv()
+    threading.Thread(target=launcher.listen, args=(folder,), name="truefit-launcher", daemon=True).start()
     settings.apply()
-    sys.stdout = _Forwarded(line, "stdout", sys.stdout, settings.terminals[0], silent=rank > 0)
-    sys.stderr = _Forwarded(line, "stderr", sys.stderr, settings.terminals[1], silent=False)
-    warnings.showwarning = line.warn  # type: ignore[assignment]
+    sys.stdout = _Forwarded(launcher, "stdout", sys.stdout, settings.terminals[0], silent=rank > 0)
+    sys.stderr = _Forwarded(launcher, "stderr", sys.stderr, settings.terminals[1], silent=False)
+    warnings.showwarning = launcher.warn  # type: ignore[assignment]
     warnings.simplefilter("always", TruefitWarning)
     try:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
         task, stored, work = shipping.read_job(folder, device)
         # A store in a file listens on no port.
-        store, patience = FileStore(str(folder / "store"), processes), timedelta(seconds=_SECONDS_TO_START)
-        dist.init_process_group(backend_for(device), timeout=patience, world_size=processes, rank=rank, store=store)
+        store, wait = FileStore(str(folder / "store"), processes), timedelta(seconds=_SECONDS_TO_START)
+        dist.init_process_group(backend_for(device), timeout=wait, world_size=processes, rank=rank, store=store)
         known = shipping.Known(task)
-        line.context = RankContext(World(device, timeout), stored, True, folder if trains else None, line.hand_back)
-        result = work(line.context)
-        line.send("result", known.dumps(result) if rank == 0 else None)
+        world = World(device, timeout)
+        launcher.context = RankContext(world, stored, True, folder if trains else None, launcher.return_weights)
+        result = work(launcher.context)
+        launcher.send("result", known.dumps(result) if rank == 0 else None)
     except BaseException as error:
-        line.send("error", serialization.portable(error, rank))
+        launcher.send("error", serialization.portable(error, rank))
     # Ending now would look to a slower rank like a lost connection. The launcher ends all together.
     threading.Event().wait()
     raise SystemExit
 
 
-class _Line:
-    """To the launcher."""
+class _Launcher:
+    """The connection to it."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection, self.pid = connection, os.getpid()
@@ -71,10 +72,10 @@ class _Line:
         if os.getpid() != self.pid:
             print(warnings.formatwarning(message, category, filename, line), end="", file=sys.stderr)
             return
-        known = next(kind for kind in category.__mro__ if kind is TruefitWarning or kind.__module__ == "builtins")
-        self.send("warning", str(message), known, filename, line)
+        base = next(kind for kind in category.__mro__ if kind is TruefitWarning or kind.__module__ == "builtins")
+        self.send("warning", str(message), base, filename, line)
 
-    def hand_back(self, trained: Trained) -> None:
+    def return_weights(self, trained: Trained) -> None:
         packed = serialization.Packed(trained)
         self.send("trained", packed.write(packed.size).numpy().tobytes())
 
@@ -87,7 +88,7 @@ class _Line:
                     number = self.connection.recv()
                 if (context := self.context) is not None:
                     context.signal, world = number, context.world
-                    if not stalled and time.monotonic() > world.heard + world.timeout + _GRACE_SECONDS:
+                    if not stalled and time.monotonic() > world.last_progress + world.timeout + _GRACE_SECONDS:
                         stalled = True
                         error = WorkerError(
                             f"Rank {world.rank} hung: it made no progress in {world.timeout:g} s. If a step can take "
@@ -103,17 +104,17 @@ class _Forwarded(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, line: _Line, name: str, inherited: TextIO, terminal: bool, *, silent: bool) -> None:
-        self._line, self._name, self._inherited = line, name, inherited
+    def __init__(self, launcher: _Launcher, name: str, inherited: TextIO, terminal: bool, *, silent: bool) -> None:
+        self._launcher, self._name, self._inherited = launcher, name, inherited
         self._terminal, self._silent = terminal, silent
 
     def write(self, text: str) -> int:
         if self._silent:
             return len(text)
-        if os.getpid() != self._line.pid:  # a loader's worker, which must keep off the line
+        if os.getpid() != self._launcher.pid:  # a loader's worker, which must not use the connection
             print(text, end="", file=self._inherited, flush=True)
         else:
-            self._line.send(self._name, text)
+            self._launcher.send(self._name, text)
         return len(text)
 
     def isatty(self) -> bool:

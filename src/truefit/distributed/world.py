@@ -1,4 +1,4 @@
-"""The processes of one run, and how they tell each other things."""
+"""The process groups of one run: collectives of tensors and of Python values, and errors that all ranks raise."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,8 +18,9 @@ from truefit.distributed import serialization
 T = TypeVar("T")
 Ranks = tuple[int, ...]
 
-_SLOT = 4096  # most values fit, and then take one exchange instead of two
-_ROLL_CALL_SECONDS = 3.0
+_FIRST_CHUNK = 4096  # most values fit, and then take one collective instead of two
+_SECONDS_TO_REPORT = 3.0
+_AGREED = "_on_every_rank"
 
 
 class World:
@@ -28,24 +29,24 @@ class World:
     Python values go over gloo, and tensors over the device's own backend.
 
     Attributes:
-        heard: when the last exchange ended, by `time.monotonic`.
+        last_progress: when the last collective ended, by `time.monotonic`.
     """
 
     def __init__(self, device: torch.device, timeout: float) -> None:
         self.device, self.timeout = device, timeout
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.everyone: Ranks = tuple(range(self.size))
-        self.heard = time.monotonic()
+        self.all_ranks: Ranks = tuple(range(self.size))
+        self.last_progress = time.monotonic()
         store = torch_private.default_store()
-        self._store = PrefixStore(f"truefit/{store.add(f'truefit/teams/{self.rank}', 1)}", store)
+        self._store = PrefixStore(f"truefit/{store.add(f'truefit/worlds/{self.rank}', 1)}", store)
         self._groups: dict[Ranks, Any] = {}
         self._lost: WorkerError | None = None
-        self.connect([self.everyone])
+        self.create_groups([self.all_ranks])
 
-    def connect(self, circles: Iterable[Ranks]) -> None:
-        """Makes the groups of ranks that will talk among themselves."""
-        for ranks in sorted({ranks for ranks in circles if len(ranks) > 1} - self._groups.keys()):
-            with self.talking():
+    def create_groups(self, groups: Iterable[Ranks]) -> None:
+        """A process group for each set of ranks that has none yet."""
+        for ranks in sorted({ranks for ranks in groups if len(ranks) > 1} - self._groups.keys()):
+            with self.communicating():
                 timeout = timedelta(seconds=self.timeout)
                 self._groups[ranks] = dist.new_group(list(ranks), timeout, backend_for(self.device))
 
@@ -60,44 +61,45 @@ class World:
 
     def gather(self, value: T, ranks: Ranks | None = None) -> list[T]:
         """Every rank's value, as a copy with no graph."""
-        ranks = ranks or self.everyone
+        ranks = ranks or self.all_ranks
         with torch_private.modes_off(), torch.no_grad():
             packed = serialization.Packed(value)
-            own = packed.write(max(packed.size, _SLOT))
-            heads = self.exchange(torch.cat([torch.tensor([packed.size]).view(torch.uint8), own[:_SLOT]]), ranks)
+            own = packed.write(max(packed.size, _FIRST_CHUNK))
+            length = torch.tensor([packed.size]).view(torch.uint8)
+            heads = self.all_gather(torch.cat([length, own[:_FIRST_CHUNK]]), ranks)
             flats = [head[8:].clone() for head in heads]
             for position, head in enumerate(heads):
-                if (size := int(head[:8].view(torch.int64))) > _SLOT:
+                if (size := int(head[:8].view(torch.int64))) > _FIRST_CHUNK:
                     flats[position] = own if ranks[position] == self.rank else torch.empty(size, dtype=torch.uint8)
                     self.broadcast(flats[position], ranks[position], ranks)
             return [serialization.unpack(flat, self.device) for flat in flats]
 
-    def exchange(self, tensor: Tensor, ranks: Ranks) -> list[Tensor]:
+    def all_gather(self, tensor: Tensor, ranks: Ranks) -> list[Tensor]:
         """Every rank's tensor of one shape."""
         if len(ranks) == 1:
             return [tensor]
         found = [torch.empty_like(tensor) for _ in ranks]
-        with self.talking():
+        with self.communicating():
             dist.all_gather(found, tensor, self._groups[ranks])
         return found
 
     def broadcast(self, tensor: Tensor, source: int, ranks: Ranks | None = None) -> None:
-        if len(ranks := ranks or self.everyone) > 1:
-            with self.talking():
+        if len(ranks := ranks or self.all_ranks) > 1:
+            with self.communicating():
                 dist.broadcast(tensor, source, self._groups[ranks])
 
     def send(self, tensor: Tensor, rank: int) -> None:
-        with self.talking():
-            dist.send(tensor, rank, self._groups[self.everyone])
+        with self.communicating():
+            dist.send(tensor, rank, self._groups[self.all_ranks])
 
     def receive(self, tensor: Tensor, rank: int) -> None:
-        with self.talking():
-            dist.recv(tensor, rank, self._groups[self.everyone])
+        with self.communicating():
+            dist.recv(tensor, rank, self._groups[self.all_ranks])
 
-    def add_up(self, tensor: Tensor, ranks: Ranks, *, into: int | None = None) -> None:
-        """In place. With `into`, only that rank has the sum afterwards."""
+    def all_reduce(self, tensor: Tensor, ranks: Ranks, *, into: int | None = None) -> None:
+        """Sums in place. With `into`, only that rank has the sum afterwards."""
         if len(ranks) > 1:
-            with self.talking():
+            with self.communicating():
                 if into is None:
                     dist.all_reduce(tensor, group=self._groups[ranks])
                 else:
@@ -129,7 +131,7 @@ class World:
         return self.each(work if rank == self.rank else lambda: None)[rank]  # type: ignore[return-value]
 
     @contextmanager
-    def talking(self) -> Iterator[None]:
+    def communicating(self) -> Iterator[None]:
         """Turns torch's errors about connections into one that names the rank."""
         if self._lost is not None:
             raise self._lost
@@ -137,9 +139,9 @@ class World:
             with torch_private.modes_off():
                 yield
         except RuntimeError as error:
-            silent = " and ".join(map(str, self.roll_call(lost=True)))
+            silent = " and ".join(map(str, self.missing_ranks(lost=True)))
             who = f"Rank {silent}" if silent else "A rank"
-            timed_out = time.monotonic() - self.heard >= self.timeout
+            timed_out = time.monotonic() - self.last_progress >= self.timeout
             what = (
                 f"hung: it gave no answer in {self.timeout:g} s. If a step can take that long, raise worker_timeout"
                 if timed_out
@@ -147,12 +149,12 @@ class World:
             )
             self._lost = WorkerError(f"{who} {what}.")
             raise self._lost from error
-        self.heard = time.monotonic()
+        self.last_progress = time.monotonic()
 
-    def roll_call(self, *, lost: bool = False) -> list[int]:
+    def missing_ranks(self, *, lost: bool = False) -> list[int]:
         """For a rank that has stopped: those that have not stopped in the same way, after a short wait."""
-        kind, deadline = "lost" if lost or self._lost else "stopped", time.monotonic() + _ROLL_CALL_SECONDS
-        missing = [rank for rank in self.everyone if rank != self.rank]
+        kind, deadline = "lost" if lost or self._lost else "stopped", time.monotonic() + _SECONDS_TO_REPORT
+        missing = [rank for rank in self.all_ranks if rank != self.rank]
         with suppress(RuntimeError):  # the store may have gone with its host
             self._store.set(f"{kind}/{self.rank}", "")
             while missing and time.monotonic() < deadline:
@@ -161,11 +163,8 @@ class World:
         return missing
 
     @property
-    def is_whole(self) -> bool:
+    def is_connected(self) -> bool:
         return self._lost is None
-
-
-_AGREED = "_on_every_rank"
 
 
 def is_agreed(error: BaseException) -> bool:

@@ -28,7 +28,7 @@ from truefit.task import Task, attached
 def distributed_mesh(
     task: Task, context: RankContext, sources: list[Source], decide: Callable[[Originals], Plan]
 ) -> Iterator[tuple[DistributedMesh, Plan]]:
-    """Inside, the model holds this rank's share alone. The weights are handed back if all ranks leave together.
+    """Inside, the model holds this rank's share alone. The weights are returned if all ranks leave together.
 
     Rank 0 decides on the plan, while the model has no weights.
     """
@@ -39,7 +39,7 @@ def distributed_mesh(
             stack.enter_context(buffers_on(task, device))
             stack.enter_context(plain_batch_norms(task.model))
             stack.enter_context(unsynced([task.model]))
-            context.start_alike(task)
+            context.sync_from_rank_zero(task)
             with generators_kept([task.train_data, task.val_data]):  # rank 0 alone reads ahead
                 plan = world.once(lambda: decide(originals))
             found: list[tuple[Route, Batch]] = []
@@ -51,7 +51,7 @@ def distributed_mesh(
         except BaseException:
             originals.put_back()
             raise
-        local_weights.take(from_first=not context.launched)
+        local_weights.load(from_first=not context.launched)
         mesh = DistributedMesh(task.model, local_weights, routes)
         try:
             with mesh.installed(), attached(task):
@@ -61,10 +61,10 @@ def distributed_mesh(
             heap.release(device)
             yield mesh, plan
         except BaseException:
-            if world.is_whole and not world.roll_call():
-                context.hand_back(local_weights)
+            if world.is_connected and not world.missing_ranks():
+                context.return_weights(local_weights)
             raise
-        context.hand_back(local_weights)
+        context.return_weights(local_weights)
 
 
 def _routes(objective: Objective, originals: Originals, sources: list[Source]) -> list[tuple[Route, Batch]]:

@@ -26,7 +26,7 @@ from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, module
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.torch_private import TorchDispatchMode, operator_name, storages, written_arguments
 from truefit.distributed.local_weights import Originals
-from truefit.distributed.route import Call, Leg, Origin, Route
+from truefit.distributed.route import Call, Origin, Route, Segment
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.microbatch.leftovers import spoiled
 from truefit.engine.objective import Objective
@@ -85,7 +85,7 @@ def _follow(objective: Objective, originals: Originals, sample: Batch, validatio
     read = next(
         (name for name, spoil in late if _is_read(objective, originals, sample, validation, spoil, known)), None
     )
-    return Route(origins.legs, sample.rows, nbytes, origins.roaming, known, validation, read)
+    return Route(origins.segments, sample.rows, nbytes, origins.read_outside, known, validation, read)
 
 
 def _is_read(
@@ -129,7 +129,7 @@ class Streamed(TorchDispatchMode):
 class _Origins(Streamed):
     def __init__(self, model: nn.Module, originals: Originals) -> None:
         super().__init__(originals)
-        self.legs, self.roaming, self.permuted = [Leg()], set[str](), False
+        self.segments, self.read_outside, self.permuted = [Segment()], set[str](), False
         self._call: Call | None = None
         self._calls: Counter[str] = Counter()
         self._own: set[str] = set()
@@ -143,9 +143,9 @@ class _Origins(Streamed):
 
     def note_writes(self) -> None:
         with torch_private.modes_off():
-            self.legs[-1].writes = {self._path(module, name) for module, name in self._buffers_before.changes()}
+            self.segments[-1].writes = {self._path(module, name) for module, name in self._buffers_before.changes()}
             self._buffers_before = Buffers(self._outside)
-        if len(self.legs) == 1:
+        if len(self.segments) == 1:
             self._attributes = Attributes(self._outside)
 
     def late_attributes(self) -> list[tuple[str, Callable[[], Any]]]:
@@ -162,19 +162,19 @@ class _Origins(Streamed):
     def wrap(self, name: str, block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         def followed(*args: Any, **kwargs: Any) -> Any:
             self.note_writes()
-            leg = self.legs[-1]
-            leg.call = self._call = Call(name, self._calls[name])
+            segment = self.segments[-1]
+            segment.call = self._call = Call(name, self._calls[name])
             self._calls[name] += 1
             self._own = {self._names[parameter] for parameter in block.parameters()}
-            leg.inputs = sum(tensor.nbytes for tensor in _dense((args, kwargs)) if tensor.is_floating_point())
+            segment.inputs = sum(tensor.nbytes for tensor in _dense((args, kwargs)) if tensor.is_floating_point())
             with auxiliary.noted(block) as terms:
-                # A copy has memory of its own, which tells it from what the block hands on by other ways.
+                # A copy has memory of its own, which tells it from what the block passes on by other ways.
                 output = tree.map_tensors(Tensor.clone, forward(*args, **kwargs))
-            leg.outputs = sum(tensor.nbytes for tensor in _dense(output))
-            self._set(tree.tensors(output), frozenset([Origin("output", leg.call)]))
+            segment.outputs = sum(tensor.nbytes for tensor in _dense(output))
+            self._set(tree.tensors(output), frozenset([Origin("output", segment.call)]))
             self._set([term for _, term in terms], frozenset())  # they are always sent on
             self._call, self._own = None, set()
-            self.legs.append(Leg())
+            self.segments.append(Segment())
             return output
 
         return followed
@@ -183,7 +183,7 @@ class _Origins(Streamed):
         for storage in storages(tensor):
             if storage not in self._weights and storage not in self._kept:
                 self._kept.add(storage)
-                self.legs[-1].kept[self._call is not None] += storage.nbytes()
+                self.segments[-1].kept[self._call is not None] += storage.nbytes()
         return None
 
     @staticmethod
@@ -194,7 +194,7 @@ class _Origins(Streamed):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, leg = operator_name(op), self.legs[-1]
+        name, segment = operator_name(op), self.segments[-1]
         shape_only = name.startswith("new_") or name.endswith("_like")
         args, kwargs = tree.map_tensors(self._with_values, (args, kwargs or {}))
         read = (
@@ -205,18 +205,18 @@ class _Origins(Streamed):
         origins = origins.union(*(self._origins.get(storage, ()) for storage in read))
         result = op(*args, **kwargs)
 
-        self.roaming |= weights - self._own
+        self.read_outside |= weights - self._own
         self.permuted |= name == "randperm"
-        leg.reads |= origins
-        leg.buffers |= {self._buffers[storage] for storage in read if storage in self._buffers}
+        segment.reads |= origins
+        segment.buffers |= {self._buffers[storage] for storage in read if storage in self._buffers}
         if self._call is None and any(tag in op.tags for tag in _STEERING) and not _is_plain_indexing(name, args):
-            leg.escapes |= origins
+            segment.read_in_python |= origins
         written = tree.tensors(list(written_arguments(op, args, kwargs)))
         made = [tensor for tensor in tree.tensors(result) if not set(storages(tensor)) & set(read)]
         self._set([*made, *written], origins if self._call is None else frozenset([Origin("inside", self._call)]))
         if sizes := [tensor.nbytes for tensor in _dense([*made, *written])]:
-            leg.largest, leg.operators = max(leg.largest, *sizes), leg.operators + 1
-            leg.work += flops_of(name, args, tree.tensors(result)) + _FLOPS_FOR_A_BYTE * sum(sizes)
+            segment.largest, segment.operators = max(segment.largest, *sizes), segment.operators + 1
+            segment.work += flops_of(name, args, tree.tensors(result)) + _FLOPS_FOR_A_BYTE * sum(sizes)
         return result
 
     def _set(self, tensors: list[Tensor], origins: frozenset[Origin]) -> None:

@@ -28,7 +28,7 @@ from truefit.engine.objective import Objective
 from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice, Option
-from truefit.planner.loads import Loads
+from truefit.planner.rank_forecast import RankForecast
 from truefit.planner.routing import Streamed, find_route
 from truefit.planner.shortfall import over_budget, smallest_budget
 from truefit.planner.survey import survey
@@ -63,17 +63,16 @@ class Spreader:
         """`base` has the precision, and says whether the update must be exact."""
         self._task, self._originals, self._budget, self._base, self._device = task, originals, budget, base, device
         self._objective = Objective(task, device, base.precision)
-        self._batch_shapes: list[BatchShape] = []
+        self._shapes: list[BatchShape] = []
         with heap.set_to(device, "lean"), attached(task):
             for source in sources:
                 for batch in survey(source):
                     self._add(BatchShape(batch, validation=source.validation))
-            if not self._batch_shapes:
+            if not self._shapes:
                 raise sources[0].no_batch_error(0)
-            self._routes = [
-                find_route(self._objective, originals, batch_shape)[0] for batch_shape in self._batch_shapes
-            ]
-        self._loads = Loads(task, originals, sources, list(zip(self._batch_shapes, self._routes, strict=True)), device)
+            self._routes = [find_route(self._objective, originals, shape)[0] for shape in self._shapes]
+        routes = list(zip(self._shapes, self._routes, strict=True))
+        self._forecast = RankForecast(task, originals, sources, routes, device)
         self._blocks = in_running_order(list(find_blocks(task.model)), self._routes)
 
     def accept(self, plan: Plan) -> Choice:
@@ -112,12 +111,10 @@ class Spreader:
             allocation_of(self._task.model, plan, layout),
         )
 
-    def _add(self, batch_shape: BatchShape) -> None:
-        if not any(known.covers(batch_shape, validation=batch_shape.validation) for known in self._batch_shapes):
-            self._batch_shapes = [
-                *(d for d in self._batch_shapes if not batch_shape.covers(d, validation=d.validation)),
-                batch_shape,
-            ]
+    def _add(self, shape: BatchShape) -> None:
+        if not any(known.covers(shape, validation=shape.validation) for known in self._shapes):
+            kept = [known for known in self._shapes if not shape.covers(known, validation=known.validation)]
+            self._shapes = [*kept, shape]
 
     def _refusal(self, batch: Batch) -> Unsplittable | None:
         """What forward passes show. The Engine's own check compares gradients too."""
@@ -127,7 +124,7 @@ class Spreader:
                 try:
                     try:
                         splitter.check_if_due(batch, batch.split(min(2, batch.rows - 1)), None)
-                        self._loads.caches_gradients = isinstance(splitter.method, GradCache)
+                        self._forecast.caches_gradients = isinstance(splitter.method, GradCache)
                         break
                     except Exception as error:
                         splitter.recover(error)
@@ -152,25 +149,25 @@ class Spreader:
             cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if micro_batches else set()
             sizes = sorted({math.ceil(share / cut) for cut in cuts} - {share}, reverse=True)
             for layers, shard in itertools.product(self._partitions(stages), (False, True)[: 1 + (count > 1)]):
-                shape = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
+                arranged = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
                 with suppress(PlanError):  # the model cannot be cut there
-                    layout = Layout(self._task.model, shape, self._routes)
+                    layout = Layout(self._task.model, arranged, self._routes)
                     for recompute, size, kind in itertools.product((False, True), (None, *sizes), heaps):
-                        plan = replace(shape, micro_batch=size, recompute=recompute, heap=kind)
+                        plan = replace(arranged, micro_batch=size, recompute=recompute, heap=kind)
                         yield self._option(plan, layout), layout
 
     def _partitions(self, stages: int) -> list[tuple[int, ...] | None]:
         if stages == 1:
             return [None]
-        work, memory = self._loads.of_blocks(self._blocks)
+        work, memory = self._forecast.of_blocks(self._blocks)
         mixes = (
             [(1 - share) * w + share * m for w, m in zip(work, memory, strict=True)] for share in _WEIGHTS_OF_MEMORY
         )
         return list(dict.fromkeys(balanced(costs, stages) for costs in mixes))
 
     def _option(self, plan: Plan, layout: Layout) -> Option:
-        footprint = self._loads.footprint(plan, layout, self._budget)
-        return Option(plan, footprint, footprint.bound <= self._budget, self._loads.seconds(plan, layout))
+        footprint = self._forecast.footprint(plan, layout, self._budget)
+        return Option(plan, footprint, footprint.bound <= self._budget, self._forecast.seconds(plan, layout))
 
     def _shortfall(self, devices: int, options: list[Option], refusal: Unsplittable | None) -> BudgetError:
         footprint, plan = min(((o.footprint, o.plan) for o in options if o.footprint), key=lambda pair: pair[0].bound)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truefit.core.errors import ConfigError
-from truefit.distributed.changes import Before, Changes
+from truefit.distributed.changes import Changes, ChangeTracker
 from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.training.run import Callback, Hooks, Run
 
@@ -50,7 +50,7 @@ def settings_of(run: Run) -> _Settings:
 
 def _follow(run: Run, callback: Callback, hook: str) -> tuple[Changes, _Settings | None]:
     who, groups = f"{type(callback).__name__}.{hook}", run.optimizer.param_groups
-    before, settings = Before(run.task, who, _WAY_OUT), repr(settings_of(run))
+    before, settings = ChangeTracker(run.task, who, _WAY_OUT), repr(settings_of(run))
     sizes = [len(group["params"]) for group in groups]
     with before.guarding():
         getattr(callback, hook)(run)
