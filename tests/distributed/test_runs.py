@@ -269,7 +269,7 @@ def test_adapters_resume_on_a_base_that_no_rank_holds_whole(on_ranks, tmp_path):
     assert_same_state(on_ranks(STAGES, lambda: train(STAGES, 4, tmp_path))[0], train(Plan(), 4, None), 1e-10)
 
 
-class Holdings(Callback):
+class HeldBytes(Callback):
     every_rank = True
 
     def on_update(self, run):
@@ -288,9 +288,9 @@ def test_a_model_on_the_meta_device_is_held_in_parts(on_ranks, plan, tmp_path):
     def train():
         with torch.device("meta"):
             task = dataclasses.replace(language_task(), model=TiedModel(6, width=40), train_data=data, val_data=None)
-        fit(dataclasses.replace(task, weights=tmp_path), plan, callbacks=[holdings := Holdings()])
+        fit(dataclasses.replace(task, weights=tmp_path), plan, callbacks=[held := HeldBytes()])
         assert_same_state(task.model, expected, 1e-10)
-        return holdings.bytes
+        return held.bytes
 
     data = language_task().train_data
     assert max(on_ranks(plan, train)) <= 0.6 * 4 * sum(p.nbytes for p in whole.parameters())

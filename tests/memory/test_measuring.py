@@ -98,6 +98,6 @@ def test_resident_memory_is_read_anew_each_time(status, monkeypatch):
         assert read()[0] - before == pytest.approx(50e6, rel=0.1)
 
 
-def test_a_shelf_gives_back_values_and_layout():
+def test_a_disk_copy_gives_back_values_and_layout():
     tensors = {"large": torch.randn(30, 40, 30, 40).to(memory_format=torch.channels_last), "small": torch.arange(3)}
     torch.testing.assert_close(dict(DiskCopy(tensors)), tensors, rtol=0, atol=0, check_stride=True)

@@ -76,9 +76,9 @@ def load(model: nn.Module, folder: str | PathLike[str], name: str = "default") -
     }
     # PEFT saves the base's embeddings too, when they are adapted or resized.
     base = _base_tensors(model, ())
-    echoes = {key: base[plain] for key in stored if key not in wanted and (plain := _plain(key)) in base}
-    _check_fit(home / TENSORS, stored, wanted | echoes)
-    if changed := [key for key, tensor in echoes.items() if not _same(stored[key], tensor)]:
+    base_copies = {key: base[plain] for key in stored if key not in wanted and (plain := _plain(key)) in base}
+    _check_fit(home / TENSORS, stored, wanted | base_copies)
+    if changed := [key for key, tensor in base_copies.items() if not _same(stored[key], tensor)]:
         warn(
             f"{home / TENSORS} holds other values for the base's {listed(changed)} than the model has. The model "
             "keeps its own, so its outputs may differ. Load the adapter onto the base that it was trained on."

@@ -82,17 +82,17 @@ def freeze(model: nn.Module, *, batch_norms_only: bool = False) -> None:
         for parameter in module.parameters(recurse=False):
             # An optimizer that holds it would go on stepping with an old gradient.
             parameter.requires_grad, parameter.grad = False, None
-    hold_statistics(model)
+    sync_overrides(model)
 
 
-def hold_statistics(model: nn.Module) -> None:
-    """Keeps them still in each frozen norm, and lets them move in one that an adapter trains in full."""
+def sync_overrides(model: nn.Module) -> None:
+    """Keeps the statistics still in each frozen norm, and lets them move in one that an adapter trains in full."""
     for module in model.modules():
         if override := vars(module).get(_OVERRIDE):
             override.hold(not _is_trained_in_full(module))
 
 
-def thaw(model: nn.Module) -> None:
+def unfreeze(model: nn.Module) -> None:
     for module in model.modules():
         flags = vars(module).pop(_FLAGS, {})
         for name, parameter in module.named_parameters(recurse=False):

@@ -27,7 +27,7 @@ def enable(model: nn.Module, name: str) -> None:
         unmerge(model)  # adapters act in their order of addition, and merged ones would act first
     for site in own:
         _switch(site, name, True)
-    freezing.hold_statistics(model)
+    freezing.sync_overrides(model)
 
 
 def disable(model: nn.Module, name: str | None = None) -> None:
@@ -35,16 +35,16 @@ def disable(model: nn.Module, name: str | None = None) -> None:
     for each in names_in(model) if name is None else [name]:
         for site in sites_of(model, each).values():
             _switch(site, each, False)
-    freezing.hold_statistics(model)
+    freezing.sync_overrides(model)
 
 
 def remove(model: nn.Module, name: str) -> None:
     """Takes the adapter out, merged or not. With the last one gone, the model is as it was before the first."""
     for site in sites_of(model, name).values():
         site.detach(name)
-    freezing.hold_statistics(model)
+    freezing.sync_overrides(model)
     if not sites(model):
-        freezing.thaw(model)
+        freezing.unfreeze(model)
 
 
 def merge(model: nn.Module, *, permanent: bool = False) -> None:
@@ -97,7 +97,7 @@ def install(model: nn.Module, name: str, parts: list[Part]) -> None:
     freezing.freeze(model)
     for part in parts:
         part.attach(name)
-    freezing.hold_statistics(model)
+    freezing.sync_overrides(model)
 
 
 def names_in(model: Any) -> list[str]:
@@ -137,7 +137,7 @@ def _dissolve(model: nn.Module) -> None:
     if sites(model):
         freezing.freeze(model)
     else:
-        freezing.thaw(model)
+        freezing.unfreeze(model)
     if untied:
         warn(
             f"The weights of {listed(untied)} were tied to others, and now differ from them. "

@@ -150,7 +150,7 @@ class Site:
         return self.through_bottlenecks(output)
 
     def _after_layer(self, host: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
-        if "weight" in vars(host):  # lent, so the output has the adapters in it
+        if "weight" in vars(host):  # `_lend` has run, so the output has the adapters in it
             return output
         x = args[0] if args else next(iter(kwargs.values()))
         for name in self._enabled(LowRank):
@@ -199,7 +199,7 @@ class Site:
 
 def site_of(host: Any) -> Site | None:
     layer = getattr(host, ADAPTERS, None)
-    # A wrapper may hand on the attributes of the module that it wraps.
+    # A wrapper may forward the attributes of the module that it wraps.
     return layer._site if isinstance(layer, AdapterLayer) and layer._site.host is host else None
 
 

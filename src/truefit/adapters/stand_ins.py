@@ -1,4 +1,4 @@
-"""Putting other tensors in a module's place, and the module's own back."""
+"""Training a module in full, as PEFT's `modules_to_save` does: a copy takes the place of its own tensors."""
 
 from collections.abc import Mapping
 

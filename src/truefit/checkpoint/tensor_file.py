@@ -73,11 +73,11 @@ class TensorReader:
             raise Damaged(f"{name} is stored with {self.size(name):,} bytes instead of {target.nbytes:,}")
         self._file.seek(self._start + self._header[name]["data_offsets"][0])
         for chunk in _chunks(target.data):
-            landing = chunk if _is_plain(chunk) else self._staging.like(chunk)
-            if self._file.readinto(_memory(landing)) != chunk.nbytes:
+            buffer = chunk if _is_plain(chunk) else self._staging.like(chunk)
+            if self._file.readinto(_memory(buffer)) != chunk.nbytes:
                 raise Damaged(f"the file that holds {name} was cut while it was read")
-            if landing is not chunk:
-                chunk.copy_(landing)
+            if buffer is not chunk:
+                chunk.copy_(buffer)
         # Writing to the memory goes unseen by autograd, and by caches that watch the tensor's version.
         torch.autograd.graph.increment_version(target)
 

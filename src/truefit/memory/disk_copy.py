@@ -12,7 +12,7 @@ _SMALL = 4_000_000
 
 
 class DiskCopy(Mapping[str, Tensor]):
-    """Each look-up gives a fresh copy. Large shelves use a temporary file that has no name, so none is left behind."""
+    """Each look-up gives a fresh copy. Large tensors go to a temporary file with no name, so none is left behind."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._entries: dict[str, Tensor | tuple[int, Tensor, torch.device]] = {}

@@ -13,7 +13,7 @@ from truefit.core.errors import warn
 from truefit.memory.sampling import repeated, resident_memory
 
 _SAMPLE_SECONDS = 0.01
-_SHOWING_SECONDS = 0.1  # each sample takes the interpreter from training for a moment
+_SLOW_SAMPLE_SECONDS = 0.1  # each sample takes the interpreter from training for a moment
 _WORKER_SAMPLE_SECONDS = 1.0  # reading a process's share of common pages walks its page tables
 _CUDA_LIBRARIES = 500_000_000  # kernels and handles that load on first use, outside torch's allocator
 # For cgroup v2 and v1: the folder, the limit, the usage, and the entry of memory.stat that the kernel can reclaim.
@@ -86,7 +86,7 @@ class PeakMeter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
-        self._strangers = set(self._process.children())
+        self._earlier_children = set(self._process.children())
         self.peak = self._workers = 0
         self._workers_due = 0.0
         self.count_workers = False
@@ -110,12 +110,12 @@ class PeakMeter:
         if mark > self._mark:
             now, self._mark, self._exact = max(now, mark), mark, True
         if self.count_workers and self._device.type == "cpu" and time.monotonic() >= self._workers_due:
-            workers = set(self._process.children()) - self._strangers
+            workers = set(self._process.children()) - self._earlier_children
             self._workers = sum(_share(worker, alone=len(workers) == 1) for worker in workers)
             self._workers_due = time.monotonic() + _WORKER_SAMPLE_SECONDS
         self.peak = max(self.peak, now + self._workers)
         # An accelerator's allocator keeps what it has reserved, so rare samples miss little.
-        return _SHOWING_SECONDS if self._exact or self._device.type not in ("cpu", "mps") else _SAMPLE_SECONDS
+        return _SLOW_SAMPLE_SECONDS if self._exact or self._device.type not in ("cpu", "mps") else _SAMPLE_SECONDS
 
     def _read(self) -> tuple[int, int]:
         """What is in use, and the high-water mark, or 0 if the system keeps none."""

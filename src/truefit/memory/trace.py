@@ -65,7 +65,7 @@ def extend(traces: Mapping[int, Trace], rows: int) -> Trace:
     most = max(traces)
     alike = [count for count in sorted(traces) if traces[count].same_operators(traces[most])][-3:]
     if len(alike) == 1:
-        # The code takes another course for each size. Proportion overstates what does not grow, which is safe.
+        # The code takes another path for each size. Proportion overstates what does not grow, which is safe.
         return traces[most].scaled(rows / most)
     fitted: dict[str, Any] = {name: _fit(alike, [getattr(traces[n], name) for n in alike], rows) for name in GROWING}
     return replace(traces[most], **fitted)

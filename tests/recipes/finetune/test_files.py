@@ -14,9 +14,9 @@ from PIL import Image
 
 from tests.recipes.finetune import toys
 from truefit import DataError
-from truefit.recipes.finetune.intake import BadSample, Intake
 from truefit.recipes.finetune.picture_data import PictureData
 from truefit.recipes.finetune.pictures import open_picture
+from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.samples import divide
 from truefit.recipes.finetune.settings import ImageSettings, TextSettings
 from truefit.recipes.finetune.text_data import Kind, TextData
@@ -32,8 +32,8 @@ def texts(tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         settings = TextSettings(model="m", data=tmp_path / name, out=tmp_path / "run", **options)
-        with Intake(settings.out, skip_bad=settings.skip_bad) as intake:
-            data = TextData(settings, intake)
+        with ReadContext(settings.out, skip_bad=settings.skip_bad) as context:
+            data = TextData(settings, context)
             values, names = [value for _, value in data], list(data.samples.classes)
         if data.kind is Kind.LABELLED:
             return [(value, names[label]) for value, label in zip(values, data.samples.labels, strict=True)]
@@ -44,8 +44,8 @@ def texts(tmp_path):
 
 def read_pictures(data, **options):
     settings = ImageSettings(model="m", data=data, out=data.parent / "run", **options)
-    with Intake(settings.out, skip_bad=False) as intake:
-        found = PictureData(settings, intake)
+    with ReadContext(settings.out, skip_bad=False) as context:
+        found = PictureData(settings, context)
     return list(found.samples.classes), len(found.samples), found.samples.validation_from, found.digest.hexdigest()
 
 
@@ -150,8 +150,8 @@ def test_memory_does_not_grow_with_the_text(tmp_path):
     data = toys.write_rows(tmp_path / "a.jsonl", [{"text": "word " * 2000}] * 1000)
     tracemalloc.start()
     try:
-        with Intake(tmp_path, skip_bad=False) as intake:
-            assert len(TextData(TextSettings(model="m", data=data, out=tmp_path), intake).samples) == 1000
+        with ReadContext(tmp_path, skip_bad=False) as context:
+            assert len(TextData(TextSettings(model="m", data=data, out=tmp_path), context).samples) == 1000
         assert tracemalloc.get_traced_memory()[1] < data.stat().st_size / 10
     finally:
         tracemalloc.stop()

@@ -13,9 +13,9 @@ from tests.recipes.finetune import toys
 from truefit import BudgetError
 from truefit.core.randomness import CPU
 from truefit.memory import gauge, heap
-from truefit.recipes.finetune.intake import Intake
-from truefit.recipes.finetune.opening_room import OpeningRoom
+from truefit.recipes.finetune.decode_reserve import DecodeReserve
 from truefit.recipes.finetune.picture_data import PictureData
+from truefit.recipes.finetune.read_context import ReadContext
 from truefit.recipes.finetune.settings import ImageSettings
 
 
@@ -109,12 +109,12 @@ def test_bad_pictures_stop_the_run_or_are_listed(finetune, model, data, tmp_path
 def test_room_for_a_large_picture_is_part_of_what_the_planner_sees(data):
     Image.new("L", (2500, 2000), 7).save(large := data / "Train/red/large.png")
     settings = ImageSettings(model="m", data=data, out=data.parent / "run", memory="100GB", device="cpu")
-    with Intake(settings.out, skip_bad=False) as intake:
-        pictures = PictureData(settings, intake)
+    with ReadContext(settings.out, skip_bad=False) as context:
+        pictures = PictureData(settings, context)
     heap.release(CPU)
     before = gauge.used(CPU)
-    room = OpeningRoom(pictures, settings)
+    room = DecodeReserve(pictures, settings)
     assert room.open(large).getpixel((0, 0)) == (7, 7, 7)
     assert gauge.used(CPU) - before > 2500 * 2000 * 8  # two copies, as Pillow holds them
     with pytest.raises(BudgetError, match="Opening the largest picture takes 60 MB"):
-        OpeningRoom(pictures, settings.model_copy(update={"memory": before}))
+        DecodeReserve(pictures, settings.model_copy(update={"memory": before}))

@@ -9,7 +9,7 @@ from truefit.core.errors import DataError
 from truefit.recipes.finetune.text_files import MOST_NESTING
 from truefit.recipes.finetune.wording import listed, say, shown
 
-_LITTER = frozenset(
+_SYSTEM_FILES = frozenset(
     {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin", "__pycache__"}
 )
 _ROLES = {
@@ -36,7 +36,7 @@ def entries_of(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise DataError(f"Cannot read the folder {shown(folder)}: {error.strerror}. Check its permissions.") from None
     for name in sorted(names, key=composed):
-        if not name.startswith((".", "~$")) and name.lower() not in _LITTER:
+        if not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FILES:
             yield folder / name
 
 

@@ -16,12 +16,12 @@ from transformers.models.auto.image_processing_auto import get_image_processor_c
 
 from truefit.core.errors import ConfigError, DataError, TruefitError
 from truefit.recipes.finetune.backbone import HeadedBackbone
-from truefit.recipes.finetune.intake import BadSample
+from truefit.recipes.finetune.decode_reserve import DecodeReserve
 from truefit.recipes.finetune.job import Job
-from truefit.recipes.finetune.opening_room import OpeningRoom
 from truefit.recipes.finetune.picture_data import PictureData
 from truefit.recipes.finetune.pictures import varied
 from truefit.recipes.finetune.pretrained import Pretrained
+from truefit.recipes.finetune.read_context import BadSample
 from truefit.recipes.finetune.samples import Part, divide
 from truefit.recipes.finetune.settings import ImageSettings
 from truefit.recipes.finetune.wording import cause_of, say, shown
@@ -40,11 +40,11 @@ def image_job(settings: ImageSettings, data: PictureData) -> Job:
     model, head, classes = _classifier(source, auto, samples.class_names(), inputs, settings)
     position = {name: number for number, name in enumerate(classes)}
     numbers = [position[name] for name in samples.classes]
-    room = OpeningRoom(data, settings)
+    reserve = DecodeReserve(data, settings)
 
     def load(index: int, *, augment: bool) -> dict[str, Tensor]:
         try:
-            picture = room.open(data.path(index))
+            picture = reserve.open(data.path(index))
         except BadSample as cause:
             raise DataError(f"{shown(data.path(index))}: {cause}. Put it back, and run again to resume.") from None
         picture = varied(picture, flip=settings.flip) if augment else picture

@@ -12,7 +12,7 @@ from truefit.core.arguments import counted, format_bytes
 from truefit.core.errors import DataError
 from truefit.recipes.finetune import pictures, tables
 from truefit.recipes.finetune.folders import entries_of, files_in, parts_of, role_of
-from truefit.recipes.finetune.intake import BadSample, Intake
+from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.samples import Samples
 from truefit.recipes.finetune.settings import ImageSettings
 from truefit.recipes.finetune.text_files import MOST_NESTING
@@ -22,7 +22,7 @@ _Found = tuple[str, Path, str]  # where it is named, the file, and its class
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image")
 _LABEL_COLUMNS = ("label", "labels", "class", "category")
-_NEWS_EVERY = 10_000
+_PROGRESS_EVERY = 10_000
 
 
 class PictureData:
@@ -30,21 +30,21 @@ class PictureData:
 
     Attributes:
         side: what large pictures are shrunk to on opening.
-        opening_memory: the most that opening one takes.
+        decode_memory: the most that opening one takes.
         digest: of the pixels, so that a resumed run notices other data, and not other names.
     """
 
-    def __init__(self, settings: ImageSettings, intake: Intake) -> None:
-        self._settings, self._intake = settings, intake
-        self.samples, self.digest = Samples(intake), xxhash.xxh3_128()
+    def __init__(self, settings: ImageSettings, context: ReadContext) -> None:
+        self._settings, self._context = settings, context
+        self.samples, self.digest = Samples(context), xxhash.xxh3_128()
         self.side = max(pictures.USUAL_SIDE, 2 * (settings.image_size or 0))
-        self.opening_memory = self._others = 0
+        self.decode_memory = self._others = 0
         self._first_other = ""
 
         self.samples.gather(self._read, *_parts(settings.data), settings)
         if self._others:
             say(f"Passing over {counted(self._others, 'file')} not named as a picture, such as {self._first_other}.")
-        intake.settle()
+        context.report_bad_samples()
         self.samples.require_enough(settings, "picture")
 
     def path(self, index: int) -> Path:
@@ -55,17 +55,17 @@ class PictureData:
             try:
                 self._add(path, label)
             except BadSample as cause:
-                self._intake.bad(where, cause)
+                self._context.bad_sample(where, cause)
 
     def _add(self, path: Path, label: str) -> None:
-        memory, budget = pictures.memory_to_open(path, self.side), self._settings.memory
+        memory, budget = pictures.memory_to_decode(path, self.side), self._settings.memory
         if budget and memory > max(budget // 10, 10**7) and memory > budget - psutil.Process().memory_info().rss:
             raise BadSample(f"opening it takes {format_bytes(memory)}, too much for --memory. Make it smaller")
         picture = pictures.open_picture(path, self.side)
         self.samples.add(os.fsencode(path), label)
         self.digest.update(picture.tobytes() + self.samples.labels[-1:].tobytes())
-        self.opening_memory = max(self.opening_memory, memory)
-        if len(self.samples) % _NEWS_EVERY == 0:
+        self.decode_memory = max(self.decode_memory, memory)
+        if len(self.samples) % _PROGRESS_EVERY == 0:
             say(f"Checked {len(self.samples):,} pictures.")
 
     def _in_folders(self, root: Path) -> Iterator[_Found]:
@@ -79,12 +79,12 @@ class PictureData:
             for file in filter(self._is_picture, files_in(entry)):
                 count += 1
                 if file == entry:
-                    self._intake.bad(shown(file), "it is in the folder of no class")
+                    self._context.bad_sample(shown(file), "it is in the folder of no class")
                 else:
                     # Bytes in a name that are not UTF-8 could not be saved as a label.
                     yield shown(file), file, os.fsencode(entry.name).decode(errors="backslashreplace")
             if not count and entry.is_dir() and self.samples.validation_from is None:
-                self._intake.bad(shown(entry), "this class has no picture")
+                self._context.bad_sample(shown(entry), "this class has no picture")
 
     def _is_picture(self, file: Path) -> bool:
         if file.suffix.lower().strip() in pictures.SUFFIXES:
@@ -100,11 +100,11 @@ class PictureData:
         paths = (tables.key_of(settings.path_column),) if settings.path_column else _PATH_COLUMNS
         labels = (tables.key_of(settings.label_column),) if settings.label_column else _LABEL_COLUMNS
         if table.suffix.lower() in tables.JSON_LINES:
-            rows = tables.json_rows(table, settings.encoding, self._intake)
+            rows = tables.json_rows(table, settings.encoding, self._context)
         elif header := tables.find_header(
             table, settings.encoding, lambda keys: {*paths} & {*keys} and {*labels} & {*keys}
         ):
-            rows = tables.table_rows(table, settings.encoding, header, self._intake)
+            rows = tables.table_rows(table, settings.encoding, header, self._context)
         else:
             wanted = f"{listed([paths[0], labels[0]])}. Name others with --path-column and --label-column."
             raise tables.missing_header(table, settings.encoding, wanted)
@@ -113,7 +113,7 @@ class PictureData:
                 name = tables.text_in(row, _column(where, row, paths, "--path-column"))
                 label = tables.label_in(row, _column(where, row, labels, "--label-column"))
             except BadSample as cause:
-                self._intake.bad(where, cause)
+                self._context.bad_sample(where, cause)
             else:
                 path = _file_named(name, table.parent)
                 yield f"{where}: {shown(str(path)[:1000])}", path, label

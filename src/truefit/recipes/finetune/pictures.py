@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from truefit.recipes.finetune.intake import BadSample
+from truefit.recipes.finetune.read_context import BadSample
 from truefit.recipes.finetune.wording import cause_of
 
 # Some of these cannot be read. They are pictures all the same, and must not be passed over in silence.
@@ -27,7 +27,7 @@ _WIDEST = 20
 _LEAST_AREA, _MOST_STRETCH = 0.75, 1.15
 
 
-def memory_to_open(path: Path, side: int) -> int:
+def memory_to_decode(path: Path, side: int) -> int:
     """From the file's header alone."""
     with _opened(path, side) as picture:
         return picture.width * picture.height * _BYTES_FOR_A_PIXEL

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truefit.core.errors import CheckpointError, ConfigError
-from truefit.recipes.finetune.intake import Spool
+from truefit.recipes.finetune.read_context import Spool
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import shown
 

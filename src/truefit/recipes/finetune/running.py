@@ -19,10 +19,10 @@ from truefit.core.errors import BudgetError
 from truefit.memory import heap
 from truefit.planner.search import find_plan
 from truefit.recipes.finetune.export import ADAPTER, MODEL, export
-from truefit.recipes.finetune.intake import Intake, Spool
 from truefit.recipes.finetune.job import Job, task_of, with_defaults
 from truefit.recipes.finetune.lora import add_lora
 from truefit.recipes.finetune.pretrained import quietly
+from truefit.recipes.finetune.read_context import ReadContext, Spool
 from truefit.recipes.finetune.record import earlier_scores, write_record, write_skipped
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import listed, say, shown
@@ -35,7 +35,7 @@ _PREPARED = ("val_share", "max_length", "image_size", "augment", "flip")
 _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES, _MOST_BETWEEN_SAVES = 20, 5, 200
 
 
-def run(prepare: Callable[[], Job], settings: Settings, intake: Intake) -> None:
+def run(prepare: Callable[[], Job], settings: Settings, context: ReadContext) -> None:
     resolve_device(settings.device)
     with quietly(), randomness.aside():
         randomness.seed_all(settings.seed)
@@ -48,7 +48,7 @@ def run(prepare: Callable[[], Job], settings: Settings, intake: Intake) -> None:
         if settings.lora:
             add_lora(job, settings)
         with _without_cache(job.model):
-            before, after = _train(job, settings, about, intake)
+            before, after = _train(job, settings, about, context)
         heap.release(randomness.CPU, collect=True)  # the optimizer's state makes room for the export
         with Store(settings.out).locked():
             export(job, settings.out)
@@ -60,7 +60,7 @@ def run(prepare: Callable[[], Job], settings: Settings, intake: Intake) -> None:
 
 
 def _train(
-    job: Job, settings: Settings, about: dict[str, Any], intake: Intake
+    job: Job, settings: Settings, about: dict[str, Any], context: ReadContext
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The scores before and after."""
     out, task = settings.out, task_of(job, settings)
@@ -80,15 +80,15 @@ def _train(
             checkpoint_every=settings.checkpoint_every or every,
             keep_last=2,
             keep_best=0,
-            callbacks=[_Notes(out, about, before, intake.faults)],
+            callbacks=[_WriteRecord(out, about, before, context.faults)],
             **where,
         )
         return before, trainer.fit(task, plan).metrics
 
 
 @dataclass
-class _Notes(Callback):
-    """Written once the Trainer has locked the folder."""
+class _WriteRecord(Callback):
+    """It waits until the Trainer has locked the folder."""
 
     out: Path
     about: dict[str, Any]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from truefit.core.arguments import counted
 from truefit.core.errors import DataError
 from truefit.recipes.finetune.folders import composed
-from truefit.recipes.finetune.intake import BadSample, Intake
+from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import listed, quoted, say, shown
 
@@ -35,8 +35,8 @@ class Samples:
         validation_from: the index of the first that was given for validation.
     """
 
-    def __init__(self, intake: Intake) -> None:
-        self.rows = intake.spool()
+    def __init__(self, context: ReadContext) -> None:
+        self.rows = context.spool()
         self.classes: dict[str, int] = {}
         self.labels = array("i")
         self.validation_from: int | None = None

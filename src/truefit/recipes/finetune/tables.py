@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +11,7 @@ from typing import Any
 
 from truefit.core.errors import DataError
 from truefit.recipes.finetune.folders import composed
-from truefit.recipes.finetune.intake import BadSample, Intake
+from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.text_files import (
     LONGEST_LINE,
     MOST_NESTING,
@@ -72,7 +71,7 @@ def missing_header(path: Path, encoding: str, wanted: str) -> DataError:
     return DataError(f"{place(path, widest.line)} has the columns {listed(widest.keys)}. The header needs {wanted}")
 
 
-def table_rows(path: Path, encoding: str, header: Header, intake: Intake) -> Iterator[Row]:
+def table_rows(path: Path, encoding: str, header: Header, context: ReadContext) -> Iterator[Row]:
     keys = header.keys
     if twice := {key for key in keys if key and keys.count(key) > 1}:
         raise DataError(f"{place(path, header.line)} names {listed(sorted(twice))} twice. Rename one column.")
@@ -86,17 +85,17 @@ def table_rows(path: Path, encoding: str, header: Header, intake: Intake) -> Ite
     for first, last, cells in parsed(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL):
         where = place(path, header.line + first) + (f" to {header.line + last}" if last > first else "")
         if isinstance(cells, csv.Error):
-            intake.bad(where, f"a quote is not closed, or not doubled inside a cell ({cause_of(cells)})")
+            context.bad_sample(where, f"a quote is not closed, or not doubled inside a cell ({cause_of(cells)})")
         elif cause := not_text("".join(cells)):
-            intake.bad(where, f"{cause}. {NAME_THE_ENCODING}")
+            context.bad_sample(where, f"{cause}. {NAME_THE_ENCODING}")
         elif any(cell.strip() for cell in cells[width:]):
             cause = f"it has more cells than the header's {width}. Put quotes around a cell with {header.delimiter!r}"
-            intake.bad(where, cause)
+            context.bad_sample(where, cause)
         elif any(cell.strip() for cell in cells) and not _repeats(cells, keys):
             yield where, {key: cell for key, cell in zip(keys, cells + [""] * width, strict=False) if key}
 
 
-def json_rows(path: Path, encoding: str, intake: Intake) -> Iterator[Row]:
+def json_rows(path: Path, encoding: str, context: ReadContext) -> Iterator[Row]:
     for number, line in enumerate(lines_of(path, encoding), 1):
         if number == 1 and re.match(r"\s*(\[\s*\{|[\[{]\s*$)", line):
             raise DataError(f"{place(path, 1)}: this is one JSON document. Write one object on each line instead.")
@@ -104,7 +103,7 @@ def json_rows(path: Path, encoding: str, intake: Intake) -> Iterator[Row]:
             try:
                 row = _object(line)
             except BadSample as cause:
-                intake.bad(place(path, number), cause)
+                context.bad_sample(place(path, number), cause)
             else:
                 yield place(path, number), row
 
@@ -192,10 +191,9 @@ def _keyed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
-    deepest, waiting = 0, deque([(value, 1)])
-    while waiting:
-        value, depth = waiting.popleft()
-        if isinstance(value, dict | list):
-            deepest = depth
-            waiting.extend((item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
-    return deepest
+    """A level at a time, since what JSON's parser takes may be too deep for recursion in Python."""
+    depth, level = 0, [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return depth

@@ -11,7 +11,7 @@ from truefit.core.arguments import counted
 from truefit.core.errors import DataError
 from truefit.recipes.finetune import tables
 from truefit.recipes.finetune.folders import entries_of, files_in, parts_of, role_of
-from truefit.recipes.finetune.intake import BadSample, Intake
+from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.samples import Samples
 from truefit.recipes.finetune.settings import TextSettings
 from truefit.recipes.finetune.text_files import chunks_of, place
@@ -35,15 +35,15 @@ class Kind(Enum):
 class TextData:
     """Each row of `samples` is JSON of where it stood and its value. In running text, null ends a file."""
 
-    def __init__(self, settings: TextSettings, intake: Intake) -> None:
-        self._settings, self._intake = settings, intake
+    def __init__(self, settings: TextSettings, context: ReadContext) -> None:
+        self._settings, self._context = settings, context
         self._text = tables.key_of(settings.text_column or "text")
         self._label = tables.key_of(settings.label_column or "label")
         self._first: tuple[Kind, str] | None = None
-        self.samples = Samples(intake)
+        self.samples = Samples(context)
 
         self.samples.gather(self._read, *_parts(settings.data), settings)
-        intake.settle()
+        context.report_bad_samples()
         self.samples.require_enough(settings, "text")
         assert self._first is not None
         self.kind: Kind = self._first[0]
@@ -68,11 +68,11 @@ class TextData:
         start = "" if suffix in (*tables.TABLES, *tables.JSON_LINES) else next(chunks_of(file, encoding), "")
         may_be_table = self._settings.label_column or re.search("label|completion", start, re.IGNORECASE)
         if suffix in tables.JSON_LINES or _JSON_ROW.match(start):
-            self._read_rows(tables.json_rows(file, encoding, self._intake))
+            self._read_rows(tables.json_rows(file, encoding, self._context))
         elif suffix in tables.TABLES:
-            self._read_rows(tables.table_rows(file, encoding, self._header(file), self._intake))
+            self._read_rows(tables.table_rows(file, encoding, self._header(file), self._context))
         elif may_be_table and (header := tables.find_header(file, encoding, self._has_two_columns)):
-            self._read_rows(tables.table_rows(file, encoding, header, self._intake))
+            self._read_rows(tables.table_rows(file, encoding, header, self._context))
         else:
             self._read_prose(file)
 
@@ -120,7 +120,7 @@ class TextData:
                 self._add(where, self._value(kind, row), label)
                 self._first = self._first or (kind, where)
             except BadSample as cause:
-                self._intake.bad(where, cause)
+                self._context.bad_sample(where, cause)
 
     def _add(self, where: str, value: Any, label: str | None = None) -> None:
         self.samples.add(json.dumps([where, value], ensure_ascii=False).encode(), label)

@@ -15,9 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from truefit.core.arguments import counted
 from truefit.core.errors import ConfigError, DataError
-from truefit.recipes.finetune.intake import BadSample, Intake, Spool
 from truefit.recipes.finetune.job import Job
 from truefit.recipes.finetune.pretrained import Pretrained
+from truefit.recipes.finetune.read_context import BadSample, ReadContext, Spool
 from truefit.recipes.finetune.samples import Indices, Part, divide
 from truefit.recipes.finetune.settings import TextSettings
 from truefit.recipes.finetune.text_data import Kind, TextData
@@ -31,10 +31,10 @@ _LEAST_BLOCKS = 10
 # Each row of a language model has many targets, and costs a pass over the vocabulary for each.
 _MOST_HELD_OUT, _MOST_LABELLED_HELD_OUT = 64, 1000
 _TOKEN_BYTES = 4
-_NEWS_EVERY = 50_000_000  # bytes of tokens
+_PROGRESS_EVERY = 50_000_000  # bytes of tokens
 
 
-def text_job(settings: TextSettings, data: TextData, intake: Intake) -> Job:
+def text_job(settings: TextSettings, data: TextData, context: ReadContext) -> Job:
     source, is_classifier = Pretrained(settings), data.kind is Kind.LABELLED
     _require_suitable(source, is_classifier)
     tokenizer = _tokenizer(source, settings, data.kind)
@@ -47,12 +47,12 @@ def text_job(settings: TextSettings, data: TextData, intake: Intake) -> Job:
         model, head = source.weights(transformers.AutoModelForCausalLM)
 
     length = _length(settings, model, tokenizer, data.kind)
-    tokens = _Tokens(intake, source.name, model.get_input_embeddings().weight.shape[0])
+    tokens = _Tokens(context, source.name, model.get_input_embeddings().weight.shape[0])
     encoder = Encoder(tokenizer, length)
     if data.kind is Kind.PROSE:
         indices, load = _blocks(settings, data, encoder, tokens, length)
     else:
-        indices, load = _rows(settings, data, encoder, tokens, intake, length, classes)
+        indices, load = _rows(settings, data, encoder, tokens, context, length, classes)
     padding = next((n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id) if n in range(tokens.vocabulary)), 0)
     if is_classifier:
         tokens.require_known([tokenizer.pad_token_id])
@@ -72,8 +72,8 @@ def _padded(padding: int, rows: list[_Row]) -> _Row:
 
 
 class _Tokens:
-    def __init__(self, intake: Intake, name: str, vocabulary: int) -> None:
-        self.spool: Spool = intake.spool()
+    def __init__(self, context: ReadContext, name: str, vocabulary: int) -> None:
+        self.spool: Spool = context.spool()
         self.digest, self.vocabulary, self._name = xxhash.xxh3_128(), vocabulary, name
 
     @property
@@ -83,7 +83,7 @@ class _Tokens:
     def add(self, ids: list[int], labels: list[int]) -> None:
         self.require_known(ids)
         item = array("i", ids + labels).tobytes()
-        if (self.spool.size + len(item)) // _NEWS_EVERY > self.spool.size // _NEWS_EVERY:
+        if (self.spool.size + len(item)) // _PROGRESS_EVERY > self.spool.size // _PROGRESS_EVERY:
             say(f"Tokenizing: {self.spool.size // 10**6:,} MB so far.")
         self.spool.append(item)
         self.digest.update(item)
@@ -131,7 +131,7 @@ def _rows(
     data: TextData,
     encoder: Encoder,
     tokens: _Tokens,
-    intake: Intake,
+    context: ReadContext,
     length: int,
     classes: list[str] | None,
 ) -> tuple[tuple[Indices, Indices], Callable[[int], _Row]]:
@@ -150,14 +150,14 @@ def _rows(
         try:
             row = ways[data.kind](value)
         except BadSample as cause:
-            intake.bad(where, cause)
+            context.bad_sample(where, cause)
             continue
         if classes:
             labels.append(numbers[samples.labels[index]])
         tokens.add(row.ids, [labels[-1]] if classes else row.labels)
         if row.was_cut:
             cut, first_cut = cut + 1, first_cut or where
-    intake.settle()
+    context.report_bad_samples()
     if (count := len(tokens.spool)) == 0 or boundary in (0, count):
         raise DataError("No row is left to train or to validate on. Correct those above.")
     if cut:

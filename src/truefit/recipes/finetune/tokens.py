@@ -3,7 +3,7 @@
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from truefit.recipes.finetune.intake import BadSample
+from truefit.recipes.finetune.read_context import BadSample
 from truefit.recipes.finetune.wording import cause_of
 
 IGNORED = -100

@@ -1,4 +1,4 @@
-"""Room in a CPU's budget for opening large pictures, which takes memory that no plan can see."""
+"""A reserve in a CPU's budget for decoding large pictures, which takes memory that no plan can see."""
 
 import mmap
 from pathlib import Path
@@ -12,21 +12,21 @@ from truefit.core.errors import BudgetError
 from truefit.core.randomness import CPU
 from truefit.memory import gauge, heap
 from truefit.recipes.finetune.picture_data import PictureData
-from truefit.recipes.finetune.pictures import memory_to_open, open_picture
+from truefit.recipes.finetune.pictures import memory_to_decode, open_picture
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import say
 
 _WITHIN_THE_MARGIN = 20_000_000  # of a plan
 
 
-class OpeningRoom:
+class DecodeReserve:
     """Holds the memory that the largest picture takes, and lets go of it only while a large one is opened.
 
     The planner so counts it as the process's own, in each plan and in the smallest budget that it names.
     """
 
     def __init__(self, data: PictureData, settings: Settings) -> None:
-        self._side, size, budget = data.side, data.opening_memory, settings.memory
+        self._side, size, budget = data.side, data.decode_memory, settings.memory
         self._held: mmap.mmap | None = None
         if budget is None or size <= _WITHIN_THE_MARGIN or resolve_device(settings.device).type != "cpu":
             return
@@ -39,7 +39,7 @@ class OpeningRoom:
         self._held = _resident(size)
 
     def open(self, path: Path) -> Image.Image:
-        if self._held is None or memory_to_open(path, self._side) <= _WITHIN_THE_MARGIN:
+        if self._held is None or memory_to_decode(path, self._side) <= _WITHIN_THE_MARGIN:
             return open_picture(path, self._side)
         size = len(self._held)
         self._held.close()

@@ -25,7 +25,7 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self._folder, self._ends = folder, array("q", [0])
         with self._writing():
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - the Intake closes it
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - the ReadContext closes it
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -65,12 +65,12 @@ class Spool:
             ) from None
 
 
-class Intake:
+class ReadContext:
     """Its spools lie on the disk of `out`, since the usual temporary folder may be memory."""
 
     def __init__(self, out: Path, *, skip_bad: bool) -> None:
         self._folder = next(folder for folder in (out, *out.absolute().parents) if os.path.lexists(folder))
-        self._skip_bad, self._told = skip_bad, 0
+        self._skip_bad, self._reported = skip_bad, 0
         self._spools: list[Spool] = []
         self.faults = self.spool()
 
@@ -85,17 +85,17 @@ class Intake:
         self._spools.append(Spool(self._folder))
         return self._spools[-1]
 
-    def bad(self, where: str, cause: object) -> None:
+    def bad_sample(self, where: str, cause: object) -> None:
         self.faults.append(f"{where}: {str(cause).rstrip('.')}.".encode())
         if not self._skip_bad and len(self.faults) > _MOST_SHOWN:
-            self.settle()
+            self.report_bad_samples()
 
-    def settle(self) -> None:
+    def report_bad_samples(self) -> None:
         """Stops for the bad samples so far, or says that they are skipped."""
-        count, before = len(self.faults), self._told
+        count, before = len(self.faults), self._reported
         if count == before:
             return
-        self._told = count
+        self._reported = count
         lines = [f"  {self.faults[index].decode()}" for index in range(before, min(count, before + _MOST_SHOWN))]
         more = count - before > _MOST_SHOWN
         if not self._skip_bad:
