@@ -2,14 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from truefit.cli import finetune
+from truefit.cli.finetune import Memory
 from truefit.cli.inputs import load_task, read_plan
 from truefit.core.arguments import parse_memory
 from truefit.core.errors import ConfigError, DataError, TruefitError
@@ -30,7 +30,6 @@ Target = Annotated[
         help="A Task, a Lightning-style module, a (module, datamodule) pair, or a function that returns one.",
     ),
 ]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, such as 2GB. Default: what is free.")]
 PlanText = Annotated[
     str | None, typer.Option("--plan", metavar="JSON|FILE", help="Such as '{\"micro_batch\": 8}'. Default: found.")
 ]
@@ -92,7 +91,7 @@ def show_plan(
 ) -> None:
     """Show the fastest plan in the budget, what takes the memory, and the plans considered."""
     budget = parse_memory(memory)
-    with _results_only():
+    with redirect_stdout(sys.stderr):
         task = load_task(target)
         from truefit.planner.search import explain_plan
 
@@ -112,7 +111,7 @@ def verify(
 ) -> None:
     """Compare a plan's updates with those of plain PyTorch. Exits with 1 if they differ."""
     budget, given = parse_memory(memory), read_plan(plan)
-    with _results_only():
+    with redirect_stdout(sys.stderr):
         task = load_task(target)
         from truefit.parity.verification import verify
         from truefit.planner.search import find_plan
@@ -140,7 +139,7 @@ def lr_find(
     budget, given = parse_memory(memory), read_plan(plan)
     if out.suffix.lower() != ".svg" or out.is_dir() or not out.parent.is_dir():
         raise ConfigError(f"--out must name an .svg file in a folder that exists, not {out}.")
-    with _results_only():
+    with redirect_stdout(sys.stderr):
         task = load_task(target)
         from truefit.training.trainer import Trainer
         from truefit.training.tuning.picture import draw
@@ -171,12 +170,6 @@ def main() -> None:
         sys.exit(2 if isinstance(error, ConfigError | DataError) else 1)
 
 
-@contextmanager
-def _results_only() -> Iterator[None]:
-    """What the user's code prints must not get into a result that is piped on."""
-    with redirect_stdout(sys.stderr):
-        yield
-
-
 def _show(result: Any, as_json: bool) -> None:
+    """Results may be piped on, so the commands send what the user's code prints to stderr."""
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)

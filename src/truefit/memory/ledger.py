@@ -175,15 +175,12 @@ class Ledger(TorchDispatchMode):
 
     def _note_output(self, model: nn.Module, inputs: Any, output: Any) -> None:
         with function_modes_off():  # or logits that have been put off would be computed for this
-            self._follow_output(output)
-
-    def _follow_output(self, output: Any) -> None:
-        outputs = [t for t in tree.tensors(getattr(output, "logits", output)) if t.layout == torch.strided]
-        self._output, start = sum(map(bytes_of, outputs)), len(self._flops)
-        self._loss_span = (start, start)
-        for tensor in outputs:
-            if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: setattr(self, "_loss_span", (start, len(self._flops))))
+            outputs = [t for t in tree.tensors(getattr(output, "logits", output)) if t.layout == torch.strided]
+            self._output, start = sum(map(bytes_of, outputs)), len(self._flops)
+            self._loss_span = (start, start)
+            for tensor in outputs:
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: setattr(self, "_loss_span", (start, len(self._flops))))
 
 
 def _cost(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:

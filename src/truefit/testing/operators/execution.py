@@ -1,4 +1,4 @@
-"""Calling an operator under a Plan, with the Engine's own recomputation and compilation."""
+"""Calling an operator under a Plan, with the Engine's own activation checkpointing and compilation."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

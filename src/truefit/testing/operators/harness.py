@@ -16,10 +16,10 @@ from truefit.core.errors import ConfigError
 from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan, as_plan
 from truefit.core.state import identical, lazy_parameter
-from truefit.testing.operators.health import shared_fault
+from truefit.testing.operators.judging import beyond_rounding
 from truefit.testing.operators.locating import Recorder, origin
-from truefit.testing.operators.noise import beyond_rounding
 from truefit.testing.operators.pairing import paired
+from truefit.testing.operators.shared_faults import shared_fault
 from truefit.testing.operators.subject import Subject
 from truefit.testing.operators.trial import LATER, Key, Result, Trial
 from truefit.testing.operators.values import is_real, named_tensors, snapshot
@@ -69,9 +69,8 @@ def op_harness(
         second = original if candidate is None else _prepared(candidate, inputs, inference, seed)
         plain = Plan(precision=plan.precision)
         trial, expected = _plain_run(Trial(original, inputs, frozenset(), inference, seed), plain)
-        if expected.drew and (
-            plan.micro_batch or device.type != "cpu"
-        ):  # micro-batches and other devices draw otherwise
+        # Micro-batches and other devices draw other numbers.
+        if expected.drew and (plan.micro_batch or device.type != "cpu"):
             trial, expected = _plain_run(replace(trial, quiet=True), plain)
         epsilon = _epsilon(expected, plan, tf32.may_run(device, op.modules() if isinstance(op, nn.Module) else None))
         tolerance = tolerance or rounding.tolerance(epsilon)

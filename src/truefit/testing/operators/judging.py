@@ -1,7 +1,9 @@
-"""Telling a wrong element from a rounded one."""
+"""Telling a wrong element from a rounded one, and measuring how far rounding alone moves the results."""
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -9,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truefit.core import rounding
+from truefit.core.plan import Plan
 from truefit.core.state import identical
-from truefit.testing.operators.trial import BUFFER, GRADIENT, OUTPUT, Key
+from truefit.testing.operators.trial import BUFFER, GRADIENT, OUTPUT, Key, Result, Trial
 from truefit.testing.operators.values import dense, is_real
 
 _FILL = 1e4  # from here on, a number that both sides have to the bit is taken for the filling of a mask
@@ -96,8 +100,46 @@ class Judge:
         return _describe(wrong, expected, found, measured, worst)
 
 
+def beyond_rounding(
+    trial: Trial, plain: Plan, expected: Result, found: Result, tolerance: float, epsilon: float
+) -> tuple[Key, str] | None:
+    """The first difference that remains when the plain run has been repeated with other rounding."""
+    judge, again = Judge(expected.values, tolerance, strict=True), partial(trial.run, stepped=expected.stepped)
+    if not judge.first_difference(found.values):
+        return None
+    if unsteady := Judge(expected.values, tolerance).first_difference(again(trial.original, plain).values):
+        raise AssertionError(
+            f"op does not repeat itself from the same inputs and seed: {unsteady[0]} {unsteady[1]}. Keep its state in "
+            "buffers, and draw from torch's, NumPy's or Python's global generator."
+        )
+    # Only a wider dtype shows what is rounded away each time, as in a saturated softmax. It draws other numbers.
+    judge.strict = False
+    if not expected.drew and epsilon > torch.finfo(torch.float64).eps:
+        with suppress(Exception):  # an operator need not take float64
+            judge.allow_for(again(trial.original.again().double(), plain, alter=_widened).values)
+            judge.strict = True
+    for number, (sign, factor) in enumerate(rounding.NUDGES):
+        if not judge.first_difference(found.values):
+            return None
+        alter = partial(_rounded_otherwise, sign * epsilon, 1 + number // 2)  # each pattern both ways
+        judge.allow_for(again(trial.original, plain, alter=alter, factor=factor).values)
+    return judge.first_difference(found.values)
+
+
 def has_nan(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Tensor) and bool(dense(value).isnan().any()) for value in values)
+
+
+def _widened(name: str, tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _rounded_otherwise(epsilon: float, pattern: int, name: str, tensor: Tensor) -> Tensor:
+    """Off in the last bit or two. Equal numbers stay equal, so that a tie is not taken for rounding."""
+    if not is_real(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    signs = (tensor.abs().double().log() * 1e5 * pattern).sin().sign().nan_to_num(0)
+    return tensor * (1 + signs * epsilon * (2 if abs(epsilon) < 1e-4 else 1)).to(tensor)
 
 
 def _describe(wrong: Tensor, expected: Tensor, found: Tensor, measured: str, at: tuple[int, ...] | None = None) -> str:

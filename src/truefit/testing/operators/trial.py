@@ -13,6 +13,7 @@ from truefit.core.errors import ConfigError
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, identical
 from truefit.engine.activation_checkpoint import InputChanged
+from truefit.engine.gradients import nodes_under
 from truefit.engine.quiet import Quiet
 from truefit.testing.operators.execution import Execution
 from truefit.testing.operators.pairing import paired
@@ -162,9 +163,8 @@ class _Run:
             if name in self._trial.differentiable:
                 leaves[name] = leaf.requires_grad_()
             # A copy, which an operator may change in place, and with the gaps of a slice, which a kernel may forget.
-            if leaf.layout != torch.strided or leaf.is_nested or leaf.stride() == tensor.stride():
-                return leaf.clone()
-            if 0 in tensor.stride():
+            strided = leaf.layout == torch.strided and not leaf.is_nested
+            if not strided or leaf.stride() == tensor.stride() or 0 in tensor.stride():
                 return leaf.clone()
             return leaf.new_empty_strided(tensor.shape, tensor.stride()).copy_(leaf)
 
@@ -174,9 +174,9 @@ class _Run:
         roots = {name: dense(t) for name, t in named_tensors(output, "output").items() if t.requires_grad}
         own = {id(tensor) for tensor in (*inputs.values(), *self.subject.parameters())}
         others = [leaf for leaf in _graph_leaves(list(roots.values())) if id(leaf) not in own]
-        if stranger := next(([*leaf.shape] for leaf in others if isinstance(leaf, nn.Parameter)), None):
+        if shape := next(([*leaf.shape] for leaf in others if isinstance(leaf, nn.Parameter)), None):
             raise ConfigError(
-                f"The operator uses a parameter of shape {stranger} that is out of op_harness's reach, so it can be "
+                f"The operator uses a parameter of shape {shape} that is out of op_harness's reach, so it can be "
                 "neither copied nor checked. Pass an nn.Module that has it among its parameters()."
             )
         seeds = [_projection(root, self._trial.seed, name) * factor for name, root in roots.items()]
@@ -204,16 +204,9 @@ def _adam_step(weights: Mapping[str, Tensor], values: Mapping[Key, Any]) -> dict
 
 
 def _graph_leaves(roots: list[Tensor]) -> list[Tensor]:
-    leaves = [root for root in roots if root.is_leaf]
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        leaves += [node.variable] if hasattr(node, "variable") and not node.next_functions else []
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return leaves
+    nodes = {node for root in roots for node in nodes_under(root)}
+    below = [node.variable for node in nodes if hasattr(node, "variable") and not node.next_functions]
+    return [root for root in roots if root.is_leaf] + below
 
 
 def _resized(before: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> dict[str, Tensor]:
