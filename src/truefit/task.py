@@ -78,14 +78,21 @@ class Task:
     recipe: Recipe | None = None
 
     @staticmethod
-    def of(module: nn.Module, datamodule: Any = None, *, clip_norm: float | None = None, seed: int = 0) -> "Task":
+    def of(
+        module: nn.Module,
+        datamodule: Any = None,
+        *,
+        clip_norm: float | None = None,
+        seed: int = 0,
+        batch_dim: BatchDim = 0,
+    ) -> "Task":
         """The Task of a module that carries its own recipe. It is recognised by its methods.
 
         A parity model has `get_optimizer`, `get_dataloader` and `get_loss_function`. A Lightning-style one has
         `training_step`, `configure_optimizers` and `train_dataloader`, and its `prepare_data` and `setup` run now.
         The loaders of `datamodule` win over the module's. A DataLoader in its place is the training data.
         """
-        return Task(module, **task_arguments(module, datamodule), clip_norm=clip_norm, seed=seed)
+        return Task(module, **task_arguments(module, datamodule), clip_norm=clip_norm, seed=seed, batch_dim=batch_dim)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -127,7 +127,8 @@ class Batch:
                 return value
             raise Unsplittable(
                 f"{path} has shape {tuple(value.shape)}, whose first dimension is not the batch's {self.rows} rows",
-                "Put the rows first in every tensor, and keep what all rows share in the model or the step.",
+                "If the rows are in another dimension, as in a time-first batch, state it with batch_dim. Keep what "
+                "all rows share in the model or the step.",
             )
         if pyg.is_graph(value):
             return self._cut_graphs(value, rows, path, lists)

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import BatchDim, rows_first
 from truefit.batches.share import Share
 from truefit.core import tree
-from truefit.core.errors import DataError
+from truefit.core.errors import ConfigError, DataError
 from truefit.core.randomness import aside, derive_seed, seed_all
 from truefit.core.reach import generators_in
 from truefit.data.graph_data import collate_with_graphs
@@ -62,14 +63,26 @@ class Reader(Dataset[Batch]):
     """Turns a Job into a Batch, in this process or in a loader's worker."""
 
     def __init__(
-        self, name: str, dataset: Any, collate: Callable[[Any], Any] | None, seed: int, *, ready_made: bool
+        self,
+        name: str,
+        dataset: Any,
+        collate: Callable[[Any], Any] | None,
+        seed: int,
+        *,
+        ready_made: bool,
+        batch_dim: BatchDim,
     ) -> None:
         self.name, self.dataset, self.ready_made = name, dataset, ready_made
-        self._collate, self._seed = collate, seed
+        self._collate, self._seed, self._batch_dim = collate, seed, batch_dim
         # Told of an iterable's samples, by epoch and position. Position -1, with no sample, comes before each pass.
         self.on_sample: Callable[[int, int, Any], None] | None = None
         self._holds_graphs: bool | None = None
         self._stacks = collate is default_collate and not ready_made
+        if self._stacks and batch_dim != 0:
+            raise ConfigError(
+                f"batch_dim={batch_dim!r} says where collate puts the rows, and the samples of {name} are stacked with "
+                "the rows first. Give the Task a collate, such as pad_sequence, or a DataLoader of ready batches."
+            )
         self.slicer = Slicer(dataset) if self._stacks and can_slice(dataset) else None
 
     @cached_property
@@ -121,7 +134,8 @@ class Reader(Dataset[Batch]):
         seed_all(derive_seed(self._seed, "collate", epoch, number))
         given = samples[0] if self.ready_made else samples
         with unmixed() if self.name == "val_data" else nullcontext():
-            return Batch(self._collate(given) if self._collate else given, None if self.ready_made else len(samples))
+            data = self._collate(given) if self._collate else given
+        return Batch(rows_first(data, self._batch_dim), None if self.ready_made else len(samples))
 
 
 class StreamReader(IterableDataset[Batch]):

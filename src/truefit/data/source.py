@@ -85,7 +85,9 @@ class Source:
             collate = (None if own else task.collate) or graph_data.collate_of(loader)
         if not validation:
             graph_data.warn_if_padding_counts(task.model, collate)
-        self.reader = Reader(self.name, self.dataset, collate, self.seed, ready_made=ready_made)
+        self.reader = Reader(
+            self.name, self.dataset, collate, self.seed, ready_made=ready_made, batch_dim=task.batch_dim
+        )
         self.stream = Stream(self.dataset, self.seed)
         self._compared = self._restored = False
         self._latest: Batch | None = None  # of an iterable

@@ -34,7 +34,9 @@ class Evaluator:
         self._whole = replace(self._objective, strict=False)
         self._plan, self._kernels = plan, kernels
         self.splitter = Splitter(self._objective, plan, room)
-        self._logged = None if task.recipe is None else LoggedValidation(task.recipe, plan, device, mesh)
+        self._logged = (
+            None if task.recipe is None else LoggedValidation(task.recipe, task.batch_dim, plan, device, mesh)
+        )
 
     def begin(self) -> None:
         """Before the first attempt at a validation."""

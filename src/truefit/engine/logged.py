@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import BatchDim, as_given
 from truefit.core import randomness, rounding
 from truefit.core.devices import autocast
 from truefit.core.errors import Unsplittable, warn
@@ -46,8 +47,9 @@ class LoggedValidation:
     The first replica validates every row, since the module may collect them in its own attributes.
     """
 
-    def __init__(self, recipe: Recipe, plan: Plan, device: torch.device, mesh: Mesh) -> None:
+    def __init__(self, recipe: Recipe, batch_dim: BatchDim, plan: Plan, device: torch.device, mesh: Mesh) -> None:
         self._recipe, self._plan, self._device, self._mesh = recipe, plan, device, mesh
+        self._batch_dim = batch_dim
         self._habits: dict[str, _Habit] | None = None
 
     def run(self, batches: Iterable[Batch]) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class LoggedValidation:
             if watch is not None:
                 stack.enter_context(self._mesh.watched_by(watch))
                 stack.enter_context(watch.active())
-            book, keep = self._recipe.validate(data, index)
+            book, keep = self._recipe.validate(as_given(data, self._batch_dim), index)
         if objects is not None:
             keep()
             _note_objects(book, objects)

@@ -13,11 +13,11 @@ from truefit.distributed.batch_norm import plain_batch_norms
 from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.distributed.layout import Layout
 from truefit.distributed.local_weights import LocalWeights, Originals, buffers_on
-from truefit.distributed.mesh import Retry
 from truefit.distributed.rank_context import RankContext
 from truefit.distributed.route import Route
 from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
+from truefit.engine.runner import retry
 from truefit.memory import heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.routing import find_route, quiet_trial
@@ -73,17 +73,18 @@ def _routes(objective: Objective, originals: Originals, sources: list[Source]) -
 
 def _compare(objective: Objective, route: Route, sample: Batch) -> None:
     """The Route has seen every tensor that passes between blocks. This sees what passes in Python."""
-    while route.loss is not None:
-        try:
-            with quiet_trial(objective, validation=route.validation) as quiet:
-                loss = objective.mesh.run(sample, lambda micro_batch: objective.run(micro_batch).loss().item())
-        except Retry:
-            continue
-        allowed = rounding.tolerance(max(objective.mesh.gather(rounding.coarsest_epsilon(quiet.dtypes))))
-        if not abs(loss - route.loss) <= allowed * (abs(route.loss) + 1e-2):
-            raise PlanError(
-                f"The model cannot be shared out like this: the same rows have a loss of {loss:.9g} on the ranks, and "
-                f"of {route.loss:.9g} in the whole model. Its blocks may pass on state in Python, such as a counter. "
-                "Use replicas without shard."
-            )
+
+    def attempt() -> tuple[float, float]:
+        with quiet_trial(objective, validation=route.validation) as quiet:
+            loss = objective.mesh.run(sample, lambda micro_batch: objective.run(micro_batch).loss().item())
+        return loss, rounding.tolerance(max(objective.mesh.gather(rounding.coarsest_epsilon(quiet.dtypes))))
+
+    if route.loss is None:
         return
+    loss, allowed = retry(attempt)
+    if not abs(loss - route.loss) <= allowed * (abs(route.loss) + 1e-2):
+        raise PlanError(
+            f"The model cannot be shared out like this: the same rows have a loss of {loss:.9g} on the ranks, and "
+            f"of {route.loss:.9g} in the whole model. Its blocks may pass on state in Python, such as a counter. "
+            "Use replicas without shard."
+        )

@@ -21,10 +21,12 @@ from truefit.distributed.allocation import allocation_of
 from truefit.distributed.batch_norm import batch_norms
 from truefit.distributed.layout import Layout, in_running_order
 from truefit.distributed.local_weights import Originals
+from truefit.distributed.mesh import Retry
 from truefit.engine.microbatch.grad_cache import GradCache
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
 from truefit.engine.objective import Objective
+from truefit.engine.runner import retry
 from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice, Option
@@ -119,21 +121,26 @@ class Spreader:
     def _refusal(self, batch: Batch) -> Unsplittable | None:
         """What forward passes show. The Engine's own check compares gradients too."""
         splitter = Splitter(self._objective, replace(self._base, exact=True, replicas=2), Room(self._device))
-        with torch.no_grad(), modes_kept(modules_of(self._task)), attached(self._task), Streamed(self._originals):
-            while batch.rows > 1:
-                try:
-                    try:
-                        splitter.check_if_due(batch, batch.split(min(2, batch.rows - 1)), None)
-                        self._forecast.caches_gradients = isinstance(splitter.method, GradCache)
-                        break
-                    except Exception as error:
-                        splitter.recover(error)
-                except Unsplittable as refusal:
-                    return refusal.with_traceback(None)
-                except Exception as error:
-                    if not is_about_shapes(error):
-                        raise
-                    return Unsplittable(f"the model or its loss fails on fewer rows ({error})")
+
+        def attempt() -> None:
+            try:
+                splitter.check_if_due(batch, batch.split(min(2, batch.rows - 1)), None)
+            except Exception as error:
+                splitter.recover(error)
+                raise Retry from None
+
+        if batch.rows == 1:
+            return None
+        try:
+            with torch.no_grad(), modes_kept(modules_of(self._task)), attached(self._task), Streamed(self._originals):
+                retry(attempt)
+        except Unsplittable as refusal:
+            return refusal.with_traceback(None)
+        except Exception as error:
+            if not is_about_shapes(error):
+                raise
+            return Unsplittable(f"the model or its loss fails on fewer rows ({error})")
+        self._forecast.caches_gradients = isinstance(splitter.method, GradCache)
         return None
 
     def _options(
