@@ -105,7 +105,8 @@ def as_logging_does(in_forward):
 def test_what_a_lightning_module_logs_is_kept(plan, in_forward):
     module, kept = Logging(in_forward=in_forward), Kept()
     model, logs = by_hand(module.net, as_logging_does(in_forward))
-    fit(module, plan, callbacks=[kept])
+    run = fit(module, plan, callbacks=[kept])
+    assert not plan.micro_batch or run.way.startswith("split calls" if in_forward else "gradient accumulation")
     assert kept.logs == logs
     assert_same_state(module.net, model, 1e-9)
 

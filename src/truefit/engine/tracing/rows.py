@@ -124,6 +124,8 @@ def tallies(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Tens
     if name == "histc":
         bounds = dict(zip(("bins", "min", "max"), args[1:], strict=False)) | kwargs
         return bounds.get("min", 0) != bounds.get("max", 0)
+    if name == "bincount":
+        return bool(kwargs.get("minlength", args[2] if len(args) > 2 else 0))
     return name == "scatter_add" and bool(args) and args[0] is not rows and args[0].ndim == 1
 
 
