@@ -1,7 +1,9 @@
 """The Task: what is learned."""
 
+import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
@@ -10,12 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ConstantLR, LRScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from truefit.batches.batch_dim import BatchDim, check_batch_dim
 from truefit.core.arguments import flag, optional_whole_number, positive_number, whole_number
 from truefit.core.errors import ConfigError, DataError
-from truefit.core.protocols import is_map_style, is_metric_object
+from truefit.core.optimizers import (
+    as_optimizer,
+    as_scheduler,
+    copy_of,
+    name_of,
+    optimizers_in,
+    parameters_of,
+    schedulers_in,
+    set_mode,
+    settings_kept,
+    with_modes,
+)
+from truefit.core.protocols import is_map_style, is_metric_object, roots_of
 from truefit.integrations.lightning.reading import task_arguments
 from truefit.integrations.lightning.run_info import RunInfo
 from truefit.integrations.lightning.steps import Recipe
@@ -23,10 +38,9 @@ from truefit.integrations.lightning.steps import Recipe
 _EXAMPLES = {
     "loss": "loss=F.cross_entropy",
     "step": "step=lambda model, batch: model(**batch).loss",
-    "optimizer": "optimizer=lambda params: torch.optim.AdamW(params, lr=3e-4)",
-    "scheduler": "scheduler=lambda optimizer: StepLR(optimizer, 100)",
     "collate": "collate=torch.utils.data.default_collate",
 }
+_A_SCHEDULER = "For example: scheduler=lambda optimizer: StepLR(optimizer, 100)"
 
 
 @dataclass(eq=False, repr=False)
@@ -41,8 +55,10 @@ class Task:
             For a batch of graphs, `x` is the batch and `y` its `.y`.
             With neither `loss` nor `step`, a mapping batch goes to `model(**batch).loss`.
         step: `step(model, batch)`, which returns the loss, `(total, count)`, or a dict of "loss" and numbers to log.
-        optimizer: list of trainable parameters → optimizer. Default: AdamW with a rate of 1e-3.
+        optimizer: an optimizer, a list of them, or a function from the list of trainable parameters to either.
+            Default: AdamW with a rate of 1e-3.
         scheduler: optimizer → scheduler. It is also given `total_steps` if it has a parameter of that name.
+            Or a ready scheduler of a ready optimizer. Or a list: of ready ones, or of a function for each optimizer.
         batch_size: samples in one update. Default: the loader's, else 32.
         shuffle: default: the loader's, else True. The order depends on `seed` and the epoch alone.
         collate: list of samples → batch. It sees the whole batch of an update.
@@ -63,8 +79,8 @@ class Task:
     _: KW_ONLY
     loss: Callable[[Any, Any], Tensor] | None = None
     step: Callable[[Any, Any], Any] | None = None
-    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
-    scheduler: Callable[..., Any] | None = None
+    optimizer: Callable[[list[nn.Parameter]], Any] | Optimizer | Sequence[Optimizer] | None = None
+    scheduler: Any = None
     batch_size: int | None = None
     shuffle: bool | None = None
     collate: Callable[[list[Any]], Any] | None = None
@@ -104,6 +120,7 @@ class Task:
                 raise ConfigError(f"{name} must be a function, not {type(value).__name__}. For example: {example}")
         if isinstance(self.loss, type):
             raise ConfigError(f"loss is the class {self.loss.__name__}. Pass an instance: {self.loss.__name__}().")
+        _check_schedulers(self, _ready_optimizers(self))
         if self.scheduler_interval not in ("update", "epoch"):
             raise ConfigError(f'scheduler_interval must be "update" or "epoch", not {self.scheduler_interval!r}.')
         self.batch_size = optional_whole_number("batch_size", self.batch_size)
@@ -153,40 +170,114 @@ def build_optimizer(task: Task) -> Optimizer:
             "There is nothing to train: the model has no parameter with requires_grad=True. "
             "Unfreeze the part that should learn, or add an adapter."
         )
-    optimizer = task.optimizer(parameters) if task.optimizer else torch.optim.AdamW(parameters, lr=1e-3)
-    if not isinstance(optimizer, Optimizer):
-        raise ConfigError(f"optimizer returned {type(optimizer).__name__}. For example: {_EXAMPLES['optimizer']}")
-    if not {id(p) for p in parameters} & {id(p) for group in optimizer.param_groups for p in group["params"]}:
+    given = torch.optim.AdamW(parameters, lr=1e-3) if task.optimizer is None else task.optimizer
+    optimizer = as_optimizer(given(parameters) if callable(given) else given)
+    held = set(parameters_of(optimizer))
+    if held.isdisjoint(parameters):
         raise ConfigError(
-            "There is nothing to train: the optimizer holds none of this model's trainable parameters. "
-            "Build it from the list that it is given."
+            "There is nothing to train: the optimizer holds none of this model's trainable parameters. Build it from "
+            "this model, after any step that copies it or replaces its parameters, or from the list that it is given."
         )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise ConfigError(
-            f"{type(optimizer).__name__} evaluates the loss several times in one step, and truefit computes one "
-            "gradient for each update. Use an optimizer whose step() needs no closure."
-        )
+    own = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
+    for each in optimizers_in(optimizer):
+        # Another network may have an optimizer of its own. One that mirrors what none trains is of a copy.
+        theirs = parameters_of(each)
+        if theirs and own.isdisjoint(theirs) and _shapes(theirs) <= _shapes(set(parameters) - held):
+            raise ConfigError(
+                f"{name_of(each)} holds none of this model's parameters, but others like those that no optimizer "
+                "holds. It seems to be built on another copy of the model. Build it from this one."
+            )
+        closure = inspect.signature(type(each).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ConfigError(
+                f"{name_of(each)} evaluates the loss several times in one step, and truefit computes one "
+                "gradient for each update. Use an optimizer whose step() needs no closure."
+            )
+    return optimizer
+
+
+def spare_optimizer(task: Task) -> Optimizer:
+    """One to step in a trial, in train mode. It is a copy if the Task has or returns the user's own."""
+    again, optimizer = build_optimizer(task), build_optimizer(task)
+    if set(optimizers_in(optimizer)) & set(optimizers_in(again)):
+        optimizer = copy_of(optimizer, shared=task.model.modules())
+    weights = {p: p.detach().clone() for each in with_modes(optimizer) if each.state for p in parameters_of(each)}
+    set_mode(optimizer, training=True)
+    for parameter, values in weights.items():  # `train` has moved them, and would do so again for each copy
+        parameter.data.copy_(values)
     return optimizer
 
 
 def outside_parameters(task: Task, optimizer: Optimizer) -> list[Tensor]:
     """Those that the optimizer trains beside the model's."""
     own = set(task.model.parameters())
-    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter not in own]
+    return [parameter for parameter in parameters_of(optimizer) if parameter not in own]
 
 
 def build_scheduler(task: Task, optimizer: Optimizer, total_steps: Callable[[], int]) -> Any:
     """The task's scheduler, or None. `total_steps` is called only if the scheduler asks: it may read the data."""
-    if task.scheduler is None:
-        return None
-    if "total_steps" in inspect.signature(task.scheduler).parameters:
-        scheduler = task.scheduler(optimizer, total_steps=total_steps())
-    else:
-        scheduler = task.scheduler(optimizer)
-    if not hasattr(scheduler, "step"):
-        raise ConfigError(f"scheduler returned {type(scheduler).__name__}. For example: {_EXAMPLES['scheduler']}")
-    return scheduler
+    entries, targets = _listed(task.scheduler), optimizers_in(optimizer)
+    if not isinstance(task.scheduler, list | tuple):
+        targets = [optimizer]
+    elif any(map(callable, entries)) and len(entries) != len(targets):
+        raise ConfigError(
+            f"scheduler is a list of {len(entries)} for {name_of(optimizer)}. Give one function or None for each "
+            "optimizer, in their order, or a single function for all."
+        )
+    schedulers = []
+    for number, entry in enumerate(entries):
+        if callable(entry):
+            asks = "total_steps" in inspect.signature(entry).parameters
+            for built in _listed(entry(targets[number], **{"total_steps": total_steps()} if asks else {})):
+                if not hasattr(built, "step"):
+                    raise ConfigError(f"scheduler returned {type(built).__name__}. {_A_SCHEDULER}")
+                schedulers.append(built)
+        elif entry is not None:
+            schedulers.append(entry)
+    return as_scheduler(schedulers)
+
+
+def spare_scheduler(task: Task, spare: Optimizer, total_steps: int) -> Any:
+    """The scheduler of a `spare_optimizer`. A ready one is copied, and another of the user's optimizer left out."""
+    ready, targets = _ready_optimizers(task), [*optimizers_in(spare), spare]
+    with settings_kept(ready):  # a function may build on them, and not on what it is given
+        built = schedulers_in(build_scheduler(task, spare, lambda: total_steps))
+    shared: list[Any] = list(task.model.modules())
+    memo = {id(each): each for each in shared} | dict(zip(map(id, ready), targets, strict=False))
+    for scheduler in ready_schedulers(task):
+        built[built.index(scheduler)] = twin = copy.deepcopy(scheduler, memo)
+        if isinstance(twin, LRScheduler):  # it warns unless a scheduler's constructor has seen its optimizer
+            ConstantLR(twin.optimizer, factor=1.0)
+    return as_scheduler([each for each in built if getattr(each, "optimizer", spare) in targets])
+
+
+def ready_schedulers(task: Task) -> list[Any]:
+    return [entry for entry in _listed(task.scheduler) if entry is not None and not callable(entry)]
+
+
+def _ready_optimizers(task: Task) -> list[Optimizer]:
+    return [] if task.optimizer is None or callable(task.optimizer) else optimizers_in(as_optimizer(task.optimizer))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _shapes(parameters: Iterable[Tensor]) -> Counter[torch.Size]:
+    return Counter(parameter.shape for parameter in parameters if not nn.parameter.is_lazy(parameter))
+
+
+def _check_schedulers(task: Task, optimizers: list[Optimizer]) -> None:
+    for scheduler in ready_schedulers(task):
+        name = type(scheduler).__name__
+        if not hasattr(scheduler, "step"):
+            raise ConfigError(f"scheduler must be a function or a scheduler, not {name}. {_A_SCHEDULER}")
+        bound = getattr(scheduler, "optimizer", None)
+        if not optimizers or not (bound is None or bound in optimizers):
+            raise ConfigError(
+                f"scheduler is a ready {name}, and the Task was not given the optimizer that it was built on. "
+                f"Pass that object as optimizer, or give a function. {_A_SCHEDULER}"
+            )
 
 
 def _check_metrics(metrics: Any) -> None:

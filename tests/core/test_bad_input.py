@@ -30,7 +30,7 @@ CASES = {
     "frozen": (lambda: make_task(mlp().requires_grad_(False)), ConfigError, "nothing to train"),
     "detached": (lambda: make_task(loss=lambda out, y: out.detach().mean()), ConfigError, "nothing to train"),
     "other model": (lambda: make_task(optimizer=lambda _: torch.optim.SGD(mlp().parameters())), ConfigError, "none of"),
-    "optimizer object": (lambda: make_task(optimizer=torch.optim.SGD(mlp().parameters())), ConfigError, "function"),
+    "optimizer object": (lambda: make_task(optimizer=torch.optim.SGD(mlp().parameters())), ConfigError, "none of"),
     "batch size": (lambda: make_task(batch_size=0), ConfigError, "batch_size"),
 }
 USES = {

@@ -14,11 +14,35 @@ from truefit.checkpoint.weights import unmatched_names
 from truefit.core import tree
 from truefit.core.absent import is_absent
 from truefit.core.errors import CheckpointError
+from truefit.core.optimizers import optimizers_in
 
 Record = dict[str, Any]
 
 
 class NamedOptimizer:
+    """One optimizer has its own record, and several have a list of theirs under "optimizers"."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
+        self._members = [_Member(each, parameters) for each in optimizers_in(optimizer)]
+
+    def record(self, encoder: Encoder) -> Record:
+        records = [member.record(encoder) for member in self._members]
+        return records[0] if len(records) == 1 else {"optimizers": records}
+
+    def differences(self, record: Record) -> Iterator[str]:
+        records = record.get("optimizers", [record])
+        if len(records) != len(self._members):
+            yield f"the number of optimizers is {len(records)} in the checkpoint and {len(self._members)} now"
+            return
+        for number, (member, own) in enumerate(zip(self._members, records, strict=True)):
+            yield from (f"optimizer {number}: {line}" if records[1:] else line for line in member.differences(own))
+
+    def load(self, record: Record, decoder: Decoder, device: torch.device) -> None:
+        for member, own in zip(self._members, record.get("optimizers", [record]), strict=True):
+            member.load(own, decoder, device)
+
+
+class _Member:
     def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
         self._optimizer, self._parameters = optimizer, parameters
         names = {parameter: name for name, parameter in sorted(parameters.items(), key=lambda item: item[0])}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,25 @@ def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each group's, without its parameters."""
+    groups = optimizer.param_groups
+    return [{key: value for key, value in group.items() if key not in ("params", "param_names")} for group in groups]
+
+
+@contextmanager
+def settings_kept(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Afterwards their groups and attributes have the entries that they had."""
+    tables = [table for each in optimizers for table in (vars(each), *each.param_groups)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
 
 
 def name_of(optimizer: Optimizer) -> str:
@@ -66,6 +86,8 @@ def copy_of(optimizer: Optimizer, shared: Iterable[Any] = ()) -> Optimizer:
 class CombinedOptimizer(Optimizer):
     """Steps its members in order. Its groups and state are theirs, and it can be indexed or unpacked into them."""
 
+    members: tuple[Optimizer, ...]
+
     def __init__(self, members: Sequence[Optimizer]) -> None:
         owners: dict[Tensor, int] = {}
         for number, member in enumerate(members):
@@ -79,8 +101,6 @@ class CombinedOptimizer(Optimizer):
         # A scheduler asks `defaults` which settings all groups have.
         defaults = {k: v for k, v in members[0].defaults.items() if all(k in each.defaults for each in members)}
         self.__setstate__({"members": tuple(members), "defaults": defaults})  # `__init__` would make its own groups
-
-    members: tuple[Optimizer, ...]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"members": self.members, "defaults": self.defaults}
@@ -156,6 +176,11 @@ class _CombinedState(MutableMapping[Tensor, Any]):
         raise KeyError(key)
 
 
+def as_scheduler(schedulers: Sequence[Any]) -> Any:
+    """Several as one, or None for none."""
+    return CombinedScheduler(schedulers) if len(schedulers) > 1 else next(iter(schedulers), None)
+
+
 def schedulers_in(scheduler: Any) -> list[Any]:
     if isinstance(scheduler, CombinedScheduler):
         return list(scheduler.members)
@@ -175,10 +200,13 @@ class CombinedScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """Flat, as one scheduler's is, so that a changed setting can be told from the rest."""
+        if not all(hasattr(member, "state_dict") for member in self.members):
+            return {}  # a resume then replays their steps
         states = (member.state_dict() for member in self.members)
         return {f"{key}[{number}]": value for number, state in enumerate(states) for key, value in state.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for number, member in enumerate(self.members):
             end = f"[{number}]"
-            member.load_state_dict({k.removesuffix(end): v for k, v in state_dict.items() if k.endswith(end)})
+            if own := {key.removesuffix(end): value for key, value in state_dict.items() if key.endswith(end)}:
+                member.load_state_dict(own)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from truefit.core import randomness
 from truefit.core.absent import is_absent
 from truefit.core.errors import PlanError
+from truefit.core.optimizers import optimizers_in, set_mode
 from truefit.core.torch_private import has_step_hooks
 
 _ONE_BY_ONE = ("torch.optim.", "truefit.", "transformers.")
@@ -20,12 +21,13 @@ _SCALES = (1e3, 1e-2, 1.0, 30.0)
 
 def fit_to_share(optimizer: Optimizer) -> None:
     """Refuses one that takes statistics over all parameters, and drops what it has made for those of other ranks."""
-    kind = type(optimizer)
-    if not kind.__module__.startswith(_ONE_BY_ONE) and (cause := _coupling(optimizer)):
-        raise PlanError(
-            f"{kind.__name__} cannot be used with stages or shard, where each rank updates some of the parameters: "
-            f"{cause}. Use replicas alone, or another optimizer, with the Task's clip_norm for a global limit."
-        )
+    for each in optimizers_in(optimizer):
+        if not type(each).__module__.startswith(_ONE_BY_ONE) and (cause := _coupling(each)):
+            raise PlanError(
+                f"{type(each).__name__} cannot be used with stages or shard, where each rank updates some of the "
+                f"parameters: {cause}. Use replicas alone, or another optimizer, with the Task's clip_norm for a "
+                "global limit."
+            )
     for key in [key for key in optimizer.state if isinstance(key, Tensor) and is_absent(key)]:
         del optimizer.state[key]
 
@@ -34,21 +36,21 @@ def fit_to_share(optimizer: Optimizer) -> None:
 def hooks_watched(optimizer: Optimizer) -> Iterator[None]:
     """Around a step. A hook that changes gradients may do so by their norm, of which a rank sees only a part."""
 
-    def sums() -> str:
-        gradients = (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    def sums(member: Optimizer) -> str:
+        gradients = (p.grad for group in member.param_groups for p in group["params"] if p.grad is not None)
         return repr([gradient.sum().item() for gradient in gradients])
 
-    def compare(*_: Any) -> None:
-        if sums() != before:
+    def compare(member: Optimizer, *_: Any) -> None:
+        if sums(member) != before[member]:
             raise PlanError(
                 "A hook of the optimizer changes gradients, and under stages or shard it sees only some of them. Use "
                 "the Task's clip_norm, or replicas alone."
             )
 
     with ExitStack() as stack:
-        if has_step_hooks(optimizer):
-            before = sums()
-            stack.enter_context(optimizer.register_step_pre_hook(compare))
+        before = {each: sums(each) for each in {optimizer, *optimizers_in(optimizer)} if has_step_hooks(each)}
+        for each in before:
+            stack.enter_context(each.register_step_pre_hook(compare))
         yield
 
 
@@ -72,6 +74,7 @@ def _steps(like: Optimizer, settings: dict[str, Any], *, others: bool) -> Tensor
     generator = torch.Generator().manual_seed(0)
     first, second = (torch.randn(8, 8, generator=generator).requires_grad_() for _ in range(2))
     optimizer = type(like)([first, second], **settings)
+    set_mode(optimizer, training=True)
     for step, scale in enumerate(_SCALES):
         first.grad = torch.randn(8, 8, generator=generator).abs() * scale
         gradient = torch.randn(8, 8, generator=generator) * 3 * scale

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from truefit.core.errors import LeverFailed, PlanError
+from truefit.core.optimizers import optimizers_in
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.torch_private import PlainCpuKernels, modes_off
@@ -119,21 +120,26 @@ def _reseeded(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
         yield
 
 
+def fusable(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    """Those in it that have a fused kernel."""
+    known = [each for each in optimizers_in(optimizer) if type(each) in _FUSABLE]
+    return [each for each in known if not any(g.get("differentiable") or g.get("foreach") for g in each.param_groups)]
+
+
 def can_fuse(optimizer: optim.Optimizer) -> bool:
-    groups = optimizer.param_groups
-    return type(optimizer) in _FUSABLE and not any(g.get("differentiable") or g.get("foreach") for g in groups)
+    return bool(fusable(optimizer))
 
 
 def fused_step(optimizer: optim.Optimizer) -> None:
     """The groups are changed for this step alone, so a checkpoint and the user's optimizer show no sign of it."""
-    before = [group.get("fused") for group in optimizer.param_groups]
+    before = [(each, group, group.get("fused")) for each in fusable(optimizer) for group in each.param_groups]
     try:
-        for group in optimizer.param_groups:
-            if _suits_fusing([p for p in group["params"] if p.grad is not None], optimizer.state):
+        for each, group, _ in before:
+            if _suits_fusing([p for p in group["params"] if p.grad is not None], each.state):
                 group["fused"] = True
         optimizer.step()
     finally:
-        for group, setting in zip(optimizer.param_groups, before, strict=True):
+        for _, group, setting in before:
             group["fused"] = setting
 
 

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truefit.checkpoint.encoding import can_encode
 from truefit.core.errors import ConfigError, warn
+from truefit.core.optimizers import schedulers_in
 from truefit.task import Task, build_scheduler
 
 
@@ -22,7 +23,7 @@ class Schedule:
 
         def tell() -> int:
             assert total_steps is not None
-            self._total = total_steps()
+            self._total = total_steps() if self._total is None else self._total
             return self._total
 
         self.scheduler: Any = build_scheduler(task, optimizer, tell) if total_steps else None
@@ -39,19 +40,19 @@ class Schedule:
         self._built = {str(key): repr(value) for key, value in built.items() if can_encode(value)}
 
     def after_update(self) -> None:
-        if self._each_update and not self._follows_validation():
+        if self._each_update:
             self._step()
 
     def after_epoch(self, metrics: dict[str, Any] | None) -> None:
-        if not self._follows_validation():
-            if not self._each_update:
-                with warnings.catch_warnings():  # after a resume, the optimizer's steps were another process's
-                    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                    self._step()
-        elif metrics is not None:
-            # A schedule that waits for a figure to rise cannot mean the loss.
-            others = [name for name in metrics if name != "loss"]
-            self.scheduler.step(metrics[others[0] if self.scheduler.mode == "max" and others else "loss"])
+        if not self._each_update:
+            with warnings.catch_warnings():  # after a resume, the optimizer's steps were another process's
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._step()
+        for scheduler in schedulers_in(self.scheduler):
+            if isinstance(scheduler, ReduceLROnPlateau) and metrics is not None:
+                # A schedule that waits for a figure to rise cannot mean a loss.
+                others = [name for name in metrics if name.rpartition("/")[2] != "loss"]
+                scheduler.step(metrics[others[0] if scheduler.mode == "max" and others else "loss"])
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state()
@@ -82,9 +83,9 @@ class Schedule:
         return state if isinstance(state, dict) else {}
 
     def _follows_validation(self) -> bool:
-        return isinstance(self.scheduler, ReduceLROnPlateau)
+        return any(isinstance(each, ReduceLROnPlateau) for each in schedulers_in(self.scheduler))
 
     def _step(self) -> None:
-        if self.scheduler is not None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
             self._steps += 1

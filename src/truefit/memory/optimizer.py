@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truefit.core import tree
+from truefit.core.optimizers import optimizers_in, set_mode
 from truefit.memory.ledger import Ledger
 
 _STAND_INS = 8
 _SIDE = 64
+_LIBRARIES = ("torch.", "truefit.", "transformers.", "schedulefree.")
 _LIKE_ADAM = (2.0, 2.0, False)
 
 
@@ -24,6 +26,11 @@ class OptimizerMemory:
 
 
 def optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
+    each = [_memory_of(member) for member in optimizers_in(optimizer)]  # they step one after the other
+    return OptimizerMemory(sum(memory.state for memory in each), max(memory.temporary for memory in each))
+
+
+def _memory_of(optimizer: Optimizer) -> OptimizerMemory:
     state = temporary = 0.0
     ratios: dict[str, tuple[float, float, bool]] = {}
     for group in optimizer.param_groups:
@@ -49,13 +56,14 @@ def state_bytes(optimizer: Optimizer) -> int:
 def _ratios(kind: type[Optimizer], group: dict[str, Any], like: Tensor) -> tuple[float, float, bool]:
     """State and temporaries in units of the parameters, and whether the temporaries of all exist at once."""
     # The user's own class may count its steps, or wrap a real optimizer. Only a library's is stepped.
-    known = next(base for base in kind.__mro__ if base.__module__.startswith(("torch.", "truefit.", "transformers.")))
+    known = next(base for base in kind.__mro__ if base.__module__.startswith(_LIBRARIES))
     stand_ins = [like.new_ones(_SIDE, _SIDE).requires_grad_() for _ in range(_STAND_INS)]
     for stand_in in stand_ins:
         stand_in.grad = torch.ones_like(stand_in)
     accepted = inspect.signature(known).parameters
     try:
         twin = known(stand_ins, **{name: group[name] for name in group if name in accepted and name != "params"})
+        set_mode(twin, training=True)
         twin.step()
         with Ledger() as ledger:
             twin.step()

@@ -20,9 +20,9 @@ from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.gauge import PeakMeter
 from truefit.parity.reference import Reference
 from truefit.parity.report import Cost
-from truefit.parity.verification import endless_batches, own_optimizer, own_scheduler
+from truefit.parity.verification import endless_batches
 from truefit.planner.probes import trial
-from truefit.task import Task, attached
+from truefit.task import Task, attached, spare_optimizer, spare_scheduler
 from truefit.training.task_engine import TaskEngine
 
 _WARM_UP_STEPS = 3
@@ -34,7 +34,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
     source = Source(task)
     total_steps = max(source.length() or 0, steps + 1)
     with _rehearsal(task, source, device) as optimizer:
-        reference = Reference(task, plan.precision, device, optimizer, own_scheduler(task, optimizer, total_steps))
+        reference = Reference(task, plan.precision, device, optimizer, spare_scheduler(task, optimizer, total_steps))
 
         def plain_update(batch: Batch) -> None:
             if math.isfinite(reference.backward(batch)):
@@ -44,7 +44,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
         optimizer.state.clear()
     with _rehearsal(task, source, device) as optimizer, heap.set_to(device, plan.heap):
         engine = TaskEngine(task, plan, device, optimizer)
-        engine.schedule.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+        engine.schedule.scheduler = spare_scheduler(task, engine.optimizer, total_steps)
         return plain, _cost(engine.update, source, steps, device)
 
 
@@ -52,7 +52,7 @@ def measure_costs(task: Task, plan: Plan, steps: int, device: torch.device) -> t
 def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[Optimizer]:
     """Guarding each operator would be timed too, so one guarded pass finds out what a pass writes to."""
     with untouched(task, device) as follow, attached(task):
-        engine = TaskEngine(task, Plan(), device, follow(own_optimizer(task)))
+        engine = TaskEngine(task, Plan(), device, follow(spare_optimizer(task)))
         with trial(engine.runner), weights_guarded(task.model) as written:
             engine.runner.rehearse(source.first(), backward=False)
         tensors = [*engine.gradients.parameters.values(), *written]

@@ -1,6 +1,5 @@
 """`verify`: the Reference and the Engine, from the same state, side by side."""
 
-import copy
 import itertools
 import math
 import tempfile
@@ -38,7 +37,7 @@ from truefit.parity.reference import Reference
 from truefit.parity.report import Comparison, Report
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.forecast import Forecast, is_surely_small
-from truefit.task import Task, as_task, attached, build_optimizer, build_scheduler
+from truefit.task import Task, as_task, attached, spare_optimizer, spare_scheduler
 from truefit.training.task_engine import TaskEngine
 
 _MOST_SKIPPED = 100
@@ -86,7 +85,7 @@ class _SideBySide:
 
     def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int, follow: Follow) -> None:
         self._task, self._report, self._device = task, report, device
-        optimizers, self._total_steps = [follow(own_optimizer(task)) for _ in range(2)], total_steps
+        optimizers, self._total_steps = [follow(spare_optimizer(task)) for _ in range(2)], total_steps
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
@@ -94,7 +93,7 @@ class _SideBySide:
         self._replay: Replay | None = None
         self._silenced = False
         self.engine.schedule.scheduler, scheduler = (
-            own_scheduler(task, optimizer, total_steps) for optimizer in optimizers
+            spare_scheduler(task, optimizer, total_steps) for optimizer in optimizers
         )
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
@@ -115,8 +114,8 @@ class _SideBySide:
         plan = replace(self._report.plan, micro_batch=self.engine.plan.micro_batch)
 
         def build(mesh: DistributedMesh) -> TaskEngine:
-            engine = TaskEngine(task, plan, mesh.world.device, own_optimizer(task), mesh=mesh)
-            engine.schedule.scheduler = own_scheduler(task, engine.optimizer, total_steps)
+            engine = TaskEngine(task, plan, mesh.world.device, spare_optimizer(task), mesh=mesh)
+            engine.schedule.scheduler = spare_scheduler(task, engine.optimizer, total_steps)
             return engine
 
         with tempfile.TemporaryDirectory(prefix="truefit-") as name:
@@ -303,20 +302,3 @@ def _fewer(most: int, least: int) -> Iterator[int]:
     while most >= least:
         yield most
         most -= 1 + most // 32
-
-
-def own_optimizer(task: Task) -> Optimizer:
-    """A copy, if the Task's function hands back the user's own, which must stay as it is."""
-    optimizer = build_optimizer(task)
-    return _copy(optimizer) if optimizer is build_optimizer(task) else optimizer
-
-
-def _copy(optimizer: Optimizer) -> Optimizer:
-    parameters = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
-    return copy.deepcopy(optimizer, parameters)
-
-
-def own_scheduler(task: Task, optimizer: Optimizer, total_steps: int) -> Any:
-    """None if the Task's function hands back a scheduler of the user's own optimizer, which must not be stepped."""
-    scheduler = build_scheduler(task, optimizer, lambda: total_steps)
-    return scheduler if getattr(scheduler, "optimizer", optimizer) is optimizer else None

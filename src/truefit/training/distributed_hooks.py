@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truefit.core.errors import ConfigError
+from truefit.core.optimizers import settings_of
 from truefit.distributed.changes import Changes, ChangeTracker
 from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.training.run import Callback, Hooks, Run
@@ -43,20 +44,15 @@ class DistributedHooks(Hooks):
                 group.update(own)
 
 
-def settings_of(run: Run) -> _Settings:
-    groups = run.optimizer.param_groups
-    return [{key: value for key, value in group.items() if key not in ("params", "param_names")} for group in groups]
-
-
 def _follow(run: Run, callback: Callback, hook: str) -> tuple[Changes, _Settings | None]:
     who, groups = f"{type(callback).__name__}.{hook}", run.optimizer.param_groups
-    before, settings = ChangeTracker(run.task, who, _WAY_OUT), repr(settings_of(run))
+    before, settings = ChangeTracker(run.task, who, _WAY_OUT), repr(settings_of(run.optimizer))
     sizes = [len(group["params"]) for group in groups]
     with before.guarding():
         getattr(callback, hook)(run)
     if [len(group["params"]) for group in groups] != sizes:
         raise ConfigError(f"{who} changes the optimizer's groups on one rank. {_WAY_OUT}")
-    return before.changes(), None if repr(settings_of(run)) == settings else settings_of(run)
+    return before.changes(), None if repr(settings_of(run.optimizer)) == settings else settings_of(run.optimizer)
 
 
 def _is_followed(callback: Callback) -> bool:

@@ -58,14 +58,14 @@ class DistributedSaver(Saver):
             borrowed = {parameters[name]: state for name, state in merged["states"].items() if name not in states}
             optimizer.state.update(borrowed)
             try:
-                whole = replace(contents, state=contents.state | {"callbacks": merged["callbacks"]})
+                whole = replace(contents, state=contents.state | merged["own"])
                 self._store.save(steps, self._reading(whole, merged, read), score=score)
             finally:
                 for parameter in borrowed:
                     del optimizer.state[parameter]
 
-        offered = {"weights": self._weights(), "states": states, "callbacks": contents.state["callbacks"]}
-        on_rank_zero(mesh.world, offered, write)
+        own = {key: contents.state[key] for key in ("callbacks", "train_weights") if key in contents.state}
+        on_rank_zero(mesh.world, {"weights": self._weights(), "states": states, "own": own}, write)
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: p.data for name, p in self._engine.gradients.parameters.items() if self._mesh.counts(p)}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from truefit.core.errors import warn
+from truefit.core.optimizers import name_of
 from truefit.distributed.allocation import allocation
 from truefit.planner.choice import Choice
 from truefit.training.interrupts import Interrupted
@@ -49,7 +50,7 @@ class Journal(Callback):
             trained=sum(parameter.numel() for parameter in trained),
             weight_bytes=sum(parameter.numel() * parameter.element_size() for parameter in parameters),
             gradient_bytes=sum(parameter.numel() * parameter.element_size() for parameter in trained),
-            optimizer=type(self._run.optimizer).__name__,
+            optimizer=name_of(self._run.optimizer),
             batch_size=batch_size,
             budget=budget,
             device=self._engine.device.type,

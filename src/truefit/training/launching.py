@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from truefit.checkpoint.loading import find_checkpoint
-from truefit.core.errors import CheckpointError
+from truefit.core.errors import CheckpointError, warn
 from truefit.core.modes import adopt_modes
+from truefit.core.optimizers import copy_of, settings_of
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
 from truefit.distributed.launch import on_ranks
 from truefit.distributed.rank_context import RankContext, is_in_group
 from truefit.distributed.shipping import Known
 from truefit.task import Task, build_optimizer, outside_parameters
-from truefit.training.distributed_hooks import settings_of
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.run import Callback, Run
 
@@ -47,7 +47,7 @@ def fit_on_ranks(
         outside = [parameter.detach() for parameter in outside_parameters(task, run.optimizer)]
         return (
             figures,
-            settings_of(run),
+            settings_of(run.optimizer),
             modes,
             outside,
             [_attributes(callback, Known(task), run) for callback in callbacks],
@@ -63,7 +63,14 @@ def fit_on_ranks(
             if interrupts.pending is None or interrupts.delivered:
                 raise
             raise Interrupted from None  # the workers have stopped for the signal, which now takes effect here
-    run = Run(task, build_optimizer(task), **figures)
+    optimizer = build_optimizer(task)
+    if not callable(task.optimizer) and optimizer.state:
+        warn(
+            "The workers have trained copies of the optimizer, so its state is now older than the weights. "
+            "To train further, resume from a run_dir, or build a new optimizer."
+        )
+    # A ready one stays as it was built, so that the same Task resumes.
+    run = Run(task, optimizer if callable(task.optimizer) else copy_of(optimizer, task.model.modules()), **figures)
     for parameter, values in zip(outside_parameters(task, run.optimizer), outside, strict=True):
         parameter.data.copy_(values)
     for group, own in zip(run.optimizer.param_groups, settings, strict=False):

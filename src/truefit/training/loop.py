@@ -10,6 +10,7 @@ from truefit.batches.batch import Batch
 from truefit.core import randomness, tree
 from truefit.core.errors import DataError, warn
 from truefit.core.modes import adopt_modes
+from truefit.core.optimizers import set_mode
 from truefit.core.randomness import RandomState
 from truefit.data.source import Source
 from truefit.engine.runner import WHOLE
@@ -19,6 +20,7 @@ from truefit.planner.budget_guard import BudgetGuard
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.limits import Limits
 from truefit.training.logs import TensorBoard
+from truefit.training.optimizers import eval_weights
 from truefit.training.progress import Display
 from truefit.training.run import Hooks, Run
 from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
@@ -98,6 +100,8 @@ class Loop:
         for callback in self.hooks.own:
             if isinstance(callback, TensorBoard):
                 stack.callback(callback.close)
+        set_mode(self.run.optimizer, training=True)
+        stack.callback(set_mode, self.run.optimizer, training=False)
         self._call("on_start")
         if self.saver:
             require_savable(self.hooks.own)
@@ -119,6 +123,7 @@ class Loop:
                 self.display.say(f"Saved step {self.run.steps}. Run again to resume.", always=True)
             raise
         self._save(state)
+        set_mode(self.run.optimizer, training=False)
         self._call("on_end")
 
     def _finished(self) -> bool:
@@ -190,6 +195,7 @@ class Loop:
         if self.val is None or self._place.validated_at == run.steps:
             return
         with randomness.aside(self.engine.device), ExitStack() as stack:
+            stack.enter_context(eval_weights(run.optimizer, self.engine.gradients.parameters))
             for callback in self.hooks.own:
                 if hasattr(callback, "around_validation"):
                     stack.enter_context(callback.around_validation(run))

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 from truefit.checkpoint.encoding import Encoder
 from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
+from truefit.core.optimizers import name_of, schedulers_in, set_mode, with_modes
 from truefit.data.marks import DataMarks
 from truefit.data.source import Source
 from truefit.task import Task
 from truefit.training.monitor import Monitor
+from truefit.training.optimizers import back_to_training, eval_weights
 from truefit.training.run import Callback
 from truefit.training.task_engine import TaskEngine
 
@@ -37,9 +39,8 @@ class Saver:
         keep_best: int,
     ) -> None:
         self._store, self._engine, self._data, self._every = store, engine, data, every
-        self._identity = identity | {
-            "scheduler": engine.schedule.scheduler and type(engine.schedule.scheduler).__name__
-        }
+        kinds = " and ".join(type(each).__name__ for each in schedulers_in(engine.schedule.scheduler))
+        self._identity = identity | {"scheduler": kinds or None}
         self._monitor, self._keep_best = monitor, keep_best
         self._best_scores: list[float] = []
         self._scored: tuple[int, float] | None = None
@@ -60,7 +61,10 @@ class Saver:
                 f"{checkpoint.path} was trained on other train_data, or on its rows in another order: {difference}. "
                 "Undo the change to resume. To go on with this data, use load_weights and another run_dir."
             )
+        optimizer = self._engine.optimizer
+        set_mode(optimizer, training=False)  # as it was saved: not every optimizer has its mode in its state_dict
         state = self._restore(checkpoint, self._contents({}))
+        back_to_training(optimizer, self._engine.gradients.parameters, state.pop("train_weights", {}))
         self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
         self._saved_step = checkpoint.step
         return state | {"path": checkpoint.path}
@@ -86,7 +90,12 @@ class Saver:
         own["marks"] = self._data.state_dict()
         if self._scored:
             own["goal"] = self._monitor.text
-        self._write(steps, self._contents(state | {"saver": own}), score if score != float("inf") else None)
+        # Whoever loads the model alone gets the weights to evaluate. The copy has the room that gradients had.
+        with eval_weights(self._engine.optimizer, self._engine.gradients.parameters) as weights:
+            state = state | {"saver": own}
+            if with_modes(self._engine.optimizer):
+                state["train_weights"] = dict(weights)
+            self._write(steps, self._contents(state), score if score != float("inf") else None)
         self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
 
     def _latest(self) -> Checkpoint | None:
@@ -114,7 +123,7 @@ def identity_of(task: Task, train: Source, optimizer: Optimizer) -> dict[str, An
         "order of train_data": train.order_name(),
         "seed": task.seed,
         "clip_norm": task.clip_norm,
-        "optimizer": type(optimizer).__name__,
+        "optimizer": name_of(optimizer),
     }
     for name in _SETTINGS:
         values = [group.get(name) for group in optimizer.param_groups]

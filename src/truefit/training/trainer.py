@@ -43,6 +43,7 @@ from truefit.training.limits import Limits, batch_limit, check_batch_limit
 from truefit.training.logs import MetricsLog
 from truefit.training.loop import Loop
 from truefit.training.monitor import Monitor, require_validation
+from truefit.training.optimizers import rewound
 from truefit.training.progress import Display
 from truefit.training.run import Callback, Run
 from truefit.training.run_report.files import METRICS
@@ -224,6 +225,8 @@ class Trainer:
             stack.enter_context(following(task, run_info))
             meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train] if val is None else [train, val])
             optimizer = follow(build_optimizer(task))
+            if self.run_dir:
+                stack.enter_context(rewound(task, optimizer, self.run_dir))
             identity = identity_of(task, train, optimizer) if self.run_dir else {}
             engine = TaskEngine(
                 task, plan, strategy.device, optimizer, total_steps=lambda: limits.total_steps(train), mesh=mesh

@@ -42,7 +42,7 @@ def _are_small(bench: Bench, best: Option) -> bool:
 
 def fused(runner: Runner, best: Option) -> Option | None:
     """It times a twin of the optimizer on a few small tensors, and stretches the gain to the real ones."""
-    optimizer = runner.optimizer
+    optimizer = next(iter(kernels.fusable(runner.optimizer)), runner.optimizer)
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     if (
         not trained

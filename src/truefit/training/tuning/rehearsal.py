@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
 from truefit.core.errors import DataError
+from truefit.core.optimizers import optimizers_in, set_mode, settings_kept
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, modules_of, untouched
 from truefit.data.source import Source
@@ -77,6 +78,7 @@ def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -
         stack.enter_context(gradients_aside(parameters))
         stack.callback(_put_back, weights, DiskCopy(weights))
         stack.callback(engine.gradients.clear)
+        set_mode(optimizer, training=True)
         played = Rehearsal(engine, stack.enter_context(closing(Source(task))))
         run_info.position = played.position
         yield played
@@ -90,15 +92,12 @@ def _put_back(weights: dict[str, Tensor], on_disk: DiskCopy) -> None:
 @contextmanager
 def _optimizer_to_spend(task: Task) -> Iterator[Optimizer]:
     """A Task may hand back the user's own optimizer each time, whose state must stay as it is."""
-    is_own = build_optimizer(task) is (optimizer := build_optimizer(task))
-    state, settings = optimizer.state, [dict(group) for group in optimizer.param_groups]
-    if is_own:
-        optimizer.state = defaultdict(dict, {parameter: copy.deepcopy(held) for parameter, held in state.items()})
-    try:
-        yield optimizer
-    finally:
-        optimizer.state.clear()  # a scheduler may hold the optimizer in a cycle, into the next trial
-        optimizer.state = state
-        for group, before in zip(optimizer.param_groups, settings, strict=True):
-            group.clear()
-            group.update(before)
+    again, optimizer = optimizers_in(build_optimizer(task)), build_optimizer(task)
+    users = [each for each in optimizers_in(optimizer) if each in again]
+    with settings_kept(optimizers_in(optimizer)):
+        for each in users:
+            each.state = defaultdict(dict, {parameter: copy.deepcopy(held) for parameter, held in each.state.items()})
+        try:
+            yield optimizer
+        finally:
+            optimizer.state.clear()  # a scheduler may hold the optimizer in a cycle, into the next trial
