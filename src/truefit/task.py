@@ -50,7 +50,7 @@ class Task:
     Attributes:
         model: any module. If it is in eval mode, `fit` calls `train()`; otherwise its submodules keep their modes.
         train_data: a map-style data set, a sequence, an iterable or a DataLoader.
-        val_data: the same, for validation.
+        val_data: the same, for validation. A mapping gives several sets by name, with metrics like "name/loss".
         loss: `loss(output, target)` for batches `(x, y)`, where `output` is `model(x)` or its `.logits`.
             For a batch of graphs, `x` is the batch and `y` its `.y`.
             With neither `loss` nor `step`, a mapping batch goes to `model(**batch).loss`.
@@ -137,8 +137,7 @@ class Task:
             raise ConfigError("The metrics of a Lightning-style module are what it logs. Log them in validation_step.")
         _check_metrics(self.metrics)
         _check_data("train_data", self.train_data)
-        if self.val_data is not None:
-            _check_data("val_data", self.val_data)
+        _check_validation(self)
 
     def __repr__(self) -> str:
         return f"Task({type(self.model).__name__} on {type(self.train_data).__name__})"
@@ -151,6 +150,13 @@ def as_task(task: Any, datamodule: Any = None) -> Task:
     if datamodule is not None:
         raise ConfigError("A Task has its data already. Leave the datamodule out, or give it to Task.of.")
     return task
+
+
+def validation_sets(task: Task) -> dict[str, Any]:
+    """By name. A single one has the empty name."""
+    if isinstance(task.val_data, Mapping):
+        return dict(task.val_data)
+    return {} if task.val_data is None else {"": task.val_data}
 
 
 def following(task: Task, run_info: RunInfo) -> AbstractContextManager[None]:
@@ -290,6 +296,20 @@ def _check_metrics(metrics: Any) -> None:
             raise ConfigError('metrics has one named "loss", which is taken by the validation loss. Rename it.')
         if not callable(metric) and not is_metric_object(metric):
             raise ConfigError(f"metrics[{name!r}] must be fn(output, target), or have update, compute and reset.")
+
+
+def _check_validation(task: Task) -> None:
+    sets = validation_sets(task)
+    if isinstance(task.val_data, Mapping):
+        if not sets or not all(isinstance(name, str) and name for name in sets):
+            raise DataError(f'val_data has the keys {list(sets)}. Give each set a name: {{"news": ..., "code": ...}}.')
+        if not hasattr(task.train_data, "ndim") and all(hasattr(data, "ndim") for data in sets.values()):
+            raise DataError(
+                "val_data is a mapping of arrays, which would each be a validation set. "
+                "If they are the columns of one, pass StackDataset(**columns)."
+            )
+    for name, data in sets.items():
+        _check_data(f"val_data[{name!r}]" if name else "val_data", data)
 
 
 def _check_data(name: str, data: Any) -> None:

@@ -5,6 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import default_collate
 
+from tests.distributed.layouts import REPLICAS
 from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, points
 from tests.training.test_resume import Crash
 from truefit import Callback, ConfigError, EarlyStopping, TensorBoard, TruefitWarning, WeightAverage, load_weights
@@ -62,3 +63,63 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.step for event in events] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in events] == torch.tensor(run.losses).tolist()
+
+
+class Events(Callback):
+    """It stops the run at one of them."""
+
+    def __init__(self, stop_at=None):
+        self.seen, self.stop_at = [], stop_at
+
+    def note(self, run, event):
+        self.seen.append(event)
+        if event == self.stop_at:
+            run.stop()
+
+    def on_epoch_start(self, run):
+        self.note(run, f"start {run.epoch}")
+
+    def on_update(self, run):
+        self.note(run, run.steps)
+
+    def on_epoch_end(self, run):
+        self.note(run, f"end {run.epoch}")
+        assert run.metrics["loss"] == pytest.approx(LOSSES[run.epoch - 1], rel=1e-12)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def two_batches():
+    return make_task(data=points(64), val_data=points(64), batch_size=32)
+
+
+def loss_after(epochs):
+    inputs, labels = default_collate(points(64))
+    return F.cross_entropy(plain_loop(two_batches(), epochs)[0](inputs), labels).item()
+
+
+LOSSES = [loss_after(1), loss_after(2)]
+EVENTS = ["start 0", 1, 2, "end 1", "start 1", 3, 4, "end 2"]
+
+
+@pytest.mark.parametrize("stop_at", EVENTS)
+def test_each_epoch_starts_and_ends_once_wherever_the_run_resumes(stop_at, tmp_path):
+    fit(two_batches(), max_epochs=2, run_dir=tmp_path, callbacks=[first := Events(stop_at)])
+    assert first.seen == EVENTS[: EVENTS.index(stop_at) + 1 + (stop_at in (2, 4))]
+    fit(two_batches(), max_epochs=2, run_dir=tmp_path, callbacks=[second := Events()])
+    assert second.seen == EVENTS
+
+
+def test_epoch_hooks_on_several_ranks(on_ranks, tmp_path):
+    def train():
+        for stop_at in ("start 1", None):
+            own, everywhere = Events(stop_at), Events()
+            everywhere.every_rank = True
+            fit(two_batches(), REPLICAS, max_epochs=2, run_dir=tmp_path, callbacks=[everywhere, own])
+        return own.seen, everywhere.seen
+
+    assert on_ranks(REPLICAS, train) == [(EVENTS, EVENTS), ([], EVENTS)]

@@ -246,7 +246,8 @@ def test_schedule_free_weights_are_scored_and_kept_in_eval_mode(kind, tmp_path):
     expected = {step: loss_on(evaluated_after(step, kind), HELD_OUT).item() for step in range(2, 8)}
     assert scores.losses == pytest.approx(expected, rel=1e-12)
     for which, step in [("last", 7), ("best", min(expected, key=expected.get))]:
-        assert truefit.load_weights(model := mlp(seed=5), tmp_path, which) == step
+        model = mlp(seed=5)
+        assert truefit.load_weights(model, tmp_path, which) == step
         assert_same_state(model, evaluated_after(step, kind))
 
 

@@ -1,5 +1,6 @@
 """Batches that depend on the seed, the epoch and the position alone: not on workers, plans or restarts."""
 
+import copy
 import itertools
 import math
 import multiprocessing
@@ -33,7 +34,7 @@ from truefit.data.reading import Job, Jobs, Reader, StreamReader, as_is, end_wor
 from truefit.data.slicing import Slicer
 from truefit.data.streams import Opener, Stream
 from truefit.integrations.pyg import structure as pyg
-from truefit.task import Task
+from truefit.task import Task, validation_sets
 
 _DEFAULT_BATCH_SIZE = 32
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
@@ -351,6 +352,17 @@ class Source:
 def _can_fork() -> bool:
     """Elsewhere, system libraries do not survive it."""
     return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def validation_sources(task: Task) -> dict[str, Source]:
+    """By name. Each set is read as if it were the Task's only one."""
+    sources = {}
+    for name, data in validation_sets(task).items():
+        alone = copy.copy(task)
+        alone.val_data = data
+        sources[name] = source = Source(alone, validation=True)
+        source.name += f"[{name!r}]" if name else ""
+    return sources
 
 
 def _training_collate(task: Task) -> Callable[[Any], Any]:

@@ -21,7 +21,7 @@ from truefit.core.reach import as_it_is, own_classes, reachable
 from truefit.data.digests import same_data
 from truefit.data.stream_state import StreamState
 from truefit.data.tape import END, Tape
-from truefit.task import Task
+from truefit.task import Task, validation_sets
 
 Opener = Callable[[], Iterator[Any]]
 
@@ -207,7 +207,7 @@ def begin(dataset: Any, epoch: int) -> Iterator[Any]:
 
 def ready_to_send(task: Task) -> None:
     """Before the Task is copied to other processes, where no open iterator can follow."""
-    for data in (task.train_data, task.val_data):
+    for data in (task.train_data, *validation_sets(task).values()):
         for dataset in (data, data.dataset) if isinstance(data, DataLoader) else (data,):
             if (tape := (stream := Stream(dataset, 0)).tape) and not tape.goes_on:
                 stream.give_back()

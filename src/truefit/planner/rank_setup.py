@@ -21,7 +21,7 @@ from truefit.engine.runner import retry
 from truefit.memory import heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.routing import find_route, quiet_trial
-from truefit.task import Task, attached
+from truefit.task import Task, attached, validation_sets
 
 
 @contextmanager
@@ -34,17 +34,18 @@ def distributed_mesh(
     """
     world, device = context.world, context.world.device
     originals = Originals(task.model, context.stored, device)
+    data = [task.train_data, *validation_sets(task).values()]
     with ExitStack() as stack:
         try:
             stack.enter_context(buffers_on(task, device))
             stack.enter_context(plain_batch_norms(task.model))
             stack.enter_context(unsynced([task.model]))
             context.sync_from_rank_zero(task)
-            with generators_kept([task.train_data, task.val_data]):  # rank 0 alone reads ahead
+            with generators_kept(data):  # rank 0 alone reads ahead
                 plan = world.once(lambda: decide(originals))
             found: list[tuple[Route, Batch]] = []
             if plan.is_spread:
-                with heap.set_to(device, "lean"), attached(task), generators_kept([task.train_data, task.val_data]):
+                with heap.set_to(device, "lean"), attached(task), generators_kept(data):
                     found = world.once(lambda: _routes(Objective(task, device, plan.precision), originals, sources))
             routes = [route for route, _ in found]
             local_weights = LocalWeights(world, task, Layout(task.model, plan, routes), originals)

@@ -13,7 +13,7 @@ from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan
 from truefit.core.state import modes_kept, modules_of, untouched
 from truefit.core.weight_files import Stored, locate
-from truefit.data.source import Source
+from truefit.data.source import Source, validation_sources
 from truefit.data.streams import ready_to_send
 from truefit.distributed.launch import on_ranks, require_devices
 from truefit.distributed.local_weights import Originals, buffers_on
@@ -74,8 +74,8 @@ def explain_plan(
         guard = BudgetGuard(runner, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
         with closing(guard):
             guard.watch(train)
-            if task.val_data is not None:
-                guard.watch(Source(task, validation=True))
+            for source in validation_sources(task).values():
+                guard.watch(source)
             return guard.choose(None, steps or train.length() or STEPS_IF_UNKNOWN)
 
 
@@ -87,7 +87,7 @@ def _on_a_worker(task: Task, devices: int, memory: int | None, base: Plan, devic
         originals = Originals(task.model, stored, device)
         try:
             with buffers_on(task, device), modes_kept(modules), randomness.aside(device):
-                sources = [Source(task), *([] if task.val_data is None else [Source(task, validation=True)])]
+                sources = [Source(task), *validation_sources(task).values()]
                 return spread_plan(task, originals, sources, devices, memory, base, device)
         finally:
             originals.put_back()

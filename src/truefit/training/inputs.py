@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from truefit.data.mixup import unmixed
-from truefit.data.source import Source
+from truefit.data.source import Source, validation_sources
 from truefit.integrations.lightning.reading import has_own_loader
 from truefit.integrations.lightning.run_info import RunInfo
-from truefit.task import Task, as_task
+from truefit.task import Task, as_task, validation_sets
 from truefit.training.limits import Limits, batch_limit
 
 
@@ -27,19 +27,26 @@ class Inputs:
         self.datamodule = None if isinstance(datamodule, DataLoader) else datamodule
         return self.task
 
-    def loader(self, *, validation: bool = False) -> DataLoader[Any] | None:
-        """The user's own loader, or one like it where the Task has bare data or overrides the batch size."""
-        if self.task is None or (data := self.task.val_data if validation else self.task.train_data) is None:
-            return None
-        source, collate = Source(self.task, validation=validation), self.task.collate
-        if isinstance(data, DataLoader):
-            if source.batch_size in (None, data.batch_size):
-                return data
-            collate = collate or data.collate_fn
-        if validation and collate is not None:
-            collate = unmixed()(collate)
-        shuffle = source.order_name() == "shuffled"
-        return DataLoader(source.dataset, source.batch_size, shuffle, collate_fn=collate, drop_last=source.drop_last)
+    def train_loader(self) -> DataLoader[Any] | None:
+        return None if self.task is None else _loader(self.task, self.task.train_data, Source(self.task))
+
+    def validation_loaders(self) -> list[DataLoader[Any]]:
+        if (task := self.task) is None:
+            return []
+        return [_loader(task, validation_sets(task)[name], source) for name, source in validation_sources(task).items()]
+
+
+def _loader(task: Task, data: Any, source: Source) -> DataLoader[Any]:
+    """The user's own loader, or one like it where the Task has bare data or overrides the batch size."""
+    collate = task.collate
+    if isinstance(data, DataLoader):
+        if source.batch_size in (None, data.batch_size):
+            return data
+        collate = collate or data.collate_fn
+    if source.validation and collate is not None:
+        collate = unmixed()(collate)
+    shuffle = source.order_name() == "shuffled"
+    return DataLoader(source.dataset, source.batch_size, shuffle, collate_fn=collate, drop_last=source.drop_last)
 
 
 def run_length(task: Task, max_epochs: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
@@ -59,7 +66,7 @@ def run_info_of(
         return cache(lambda: count(source := Source(task), batch_limit(train_batches, source)))
 
     return RunInfo(
-        counted(lambda source, limit: Limits(epochs, steps, limit, None, None).total_steps(source)),
+        counted(lambda source, limit: Limits(epochs, steps, limit, None).total_steps(source)),
         counted(lambda source, limit: source.count(0, limit)),
         epochs,
         steps,

@@ -15,7 +15,6 @@ class Limits:
     epochs: int | None
     steps: int | None
     train_batches: int | None
-    val_batches: int | None
     validate_every: int | None
 
     def reached(self, epochs: int, steps: int) -> bool:

@@ -25,6 +25,7 @@ from truefit.training.progress import Display
 from truefit.training.run import Hooks, Run
 from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
 from truefit.training.task_engine import TaskEngine
+from truefit.training.validation import Validation
 
 
 @dataclass
@@ -32,7 +33,8 @@ class _Place:
     """Where the loop is, beside the Run's steps and epochs."""
 
     batch: int = 0  # the next one of the epoch
-    epoch_to_close: bool = False  # its last update is made, but not its validation and scheduler step
+    epoch_started: bool = False  # `on_epoch_start` has been called for it
+    epoch_to_close: bool = False  # its last update is made, but not its validation, scheduler step and hook
     validated_at: int | None = None
 
 
@@ -42,7 +44,7 @@ class Loop:
     engine: TaskEngine
     guard: BudgetGuard
     train: Source
-    val: Source | None
+    val: Validation
     limits: Limits
     hooks: Hooks
     display: Display
@@ -62,7 +64,8 @@ class Loop:
         run = self.run
         self.engine.load_state_dict(state["engine"])
         run.steps, run.epoch, run.losses, run.metrics = self.engine.steps, *(state[k] for k in _OF_THE_RUN)
-        run.lr, self._place = state["lr"], _Place(**state["place"])
+        run.lr, place = state["lr"], state["place"]
+        self._place = _Place(**{"epoch_started": place["batch"] > 0} | place)  # earlier releases did not save it
         self._random = RandomState.from_dict(state["random"], self.engine.device)
         self._saved = self._progress()
         if self.train.stateful and state["data"] is not None:
@@ -132,6 +135,11 @@ class Loop:
     def _epoch(self) -> None:
         run, place, steps = self.run, self._place, self.run.steps
         start, limit = place.batch, self.limits.train_batches
+        if not place.epoch_started:
+            place.epoch_started = True
+            self._call("on_epoch_start")
+            if run.stopping:
+                return
         with closing(self.train.batches(run.epoch, start)) as batches:
             while (limit is None or place.batch < limit) and (batch := self._fetch(batches)) is not None:
                 self._update(batch)
@@ -147,7 +155,7 @@ class Loop:
         if start == 0 and run.steps == steps and self.limits.epochs is None:
             cause = "limit_train_batches is 0" if limit == 0 else "A whole epoch had no batch with a target"
             raise DataError(f"{cause}, so max_steps would never be reached.")
-        run.epoch, place.batch, place.epoch_to_close = run.epoch + 1, 0, True
+        run.epoch, place.batch, place.epoch_started, place.epoch_to_close = run.epoch + 1, 0, False, True
         self._catch_up()
 
     def _fetch(self, batches: Iterator[Batch]) -> Batch | None:
@@ -186,13 +194,14 @@ class Loop:
             self._validate()
         if place.epoch_to_close:
             self.engine.schedule.after_epoch(run.metrics if self.val else None)
+            self._call("on_epoch_end")
             place.epoch_to_close = False
         if self.saver and self.saver.due() and not self._finished():
             self._save()
 
     def _validate(self) -> None:
         run = self.run
-        if self.val is None or self._place.validated_at == run.steps:
+        if not self.val or self._place.validated_at == run.steps:
             return
         with randomness.aside(self.engine.device), ExitStack() as stack:
             stack.enter_context(eval_weights(run.optimizer, self.engine.gradients.parameters))
@@ -200,8 +209,7 @@ class Loop:
                 if hasattr(callback, "around_validation"):
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
-            limit = self.limits.val_batches
-            run.metrics = self.engine.evaluate(self.val, limit, self.interrupts)
+            run.metrics = self.val.run(self.engine, self.interrupts)
             self._place.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")

@@ -21,7 +21,7 @@ class Run:
         epoch: the epochs that are complete.
         losses: one for each update, from step 1, across restarts.
         lr: the rate of the last update, in the optimizer's first group.
-        metrics: those of the last validation: "loss" and the Task's own.
+        metrics: those of the last validation: "loss" and the Task's own, with "name/" before those of a named set.
         logs: of the last update: the numbers that the step returned or logged, "grad_norm" and "seconds".
         plan: the one in use, which may have been tightened since the start.
         way: how batches are split under it, such as "gradient accumulation", and why no faster way is taken.
@@ -68,6 +68,12 @@ class Callback:
 
     def on_start(self, run: Run) -> None:
         """Before the first update of this start. On a resume, `load_state_dict` has been called."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """Before an epoch's first batch is loaded, and not again if a run resumes inside it."""
+
+    def on_epoch_end(self, run: Run) -> None:
+        """After an epoch's validation and scheduler step. `run.epoch` counts it. One that is cut short has no end."""
 
     def on_update(self, run: Run) -> None:
         """After each update. The parameters still hold its gradients."""

@@ -51,6 +51,7 @@ from truefit.training.saving import Saver, identity_of
 from truefit.training.strategy import CannotSpread, DistributedStrategy, Strategy
 from truefit.training.task_engine import TaskEngine
 from truefit.training.tuning.tuner import Tuner
+from truefit.training.validation import Validation
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
@@ -69,7 +70,7 @@ class Trainer:
         best: what makes a validation the best, such as "max accuracy".
         validate_every: updates between validations, beside those after each epoch and at the end.
         limit_train_batches: how much of the data an epoch takes, as a count of batches or a fraction.
-        limit_val_batches: the same for validation. 0 turns it off.
+        limit_val_batches: the same for each validation set. 0 turns it off.
         auto_scale_batch_size: whether `tune` finds a batch size: False, True, "power" or "binsearch".
         progress: whether the plan and the progress are shown on stderr.
         worker_timeout: the seconds that one process waits for another, before that is taken to have hung.
@@ -132,11 +133,11 @@ class Trainer:
     @property
     def train_dataloader(self) -> DataLoader[Any] | None:
         """The training data that the trainer was last given, at the batch size that it now has."""
-        return self._inputs.loader()
+        return self._inputs.train_loader()
 
     @property
     def val_dataloaders(self) -> list[DataLoader[Any]]:
-        return [] if (loader := self._inputs.loader(validation=True)) is None else [loader]
+        return self._inputs.validation_loaders()
 
     @property
     def tuner(self) -> Tuner:
@@ -198,7 +199,7 @@ class Trainer:
     def evaluate(self, task: Task | nn.Module, plan: Plan | None = None, *, datamodule: Any = None) -> dict[str, Any]:
         """The loss and the metrics on the Task's validation data."""
         task = self._inputs.take(task, datamodule)
-        if self._validation_source(task) is None:
+        if task.val_data is None or self.limit_val_batches == 0:
             raise ConfigError("There is nothing to evaluate: the Task has no val_data, or limit_val_batches is 0.")
         trained = self._run is not None and self._run.model is task.model
         position = Position(self.current_epoch, 0, self.global_step) if trained else None
@@ -218,12 +219,12 @@ class Trainer:
         return self._evaluate(task, Strategy(self.device, plan), position)
 
     def _fit(self, task: Task, strategy: Strategy) -> Run:
-        train, val = Source(task), self._validation_source(task)
-        limits, run_info = self._limits(task, train, val), self._run_info(task)
+        train, val = Source(task), Validation(task, self.limit_val_batches)
+        limits, run_info = self._limits(task, train), self._run_info(task)
         with ready_batches_explained(task, strategy.device), ExitStack() as stack:
             interrupts = stack.enter_context(strategy.interrupts())
             stack.enter_context(following(task, run_info))
-            meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train] if val is None else [train, val])
+            meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train, *val.limits])
             optimizer = follow(build_optimizer(task))
             if self.run_dir:
                 stack.enter_context(rewound(task, optimizer, self.run_dir))
@@ -233,8 +234,8 @@ class Trainer:
             )
             stack.callback(engine.gradients.clear)
             saver = self._saver(stack, strategy, engine, identity, train)
-            guard = self._guard(stack, engine, {train: limits.train_batches, val: limits.val_batches})
-            meter.count_workers = any(source.workers for source in (train, val) if source)
+            guard = self._guard(stack, engine, {train: limits.train_batches} | val.limits)
+            meter.count_workers = any(source.workers for source in (train, *val.limits))
             run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
             display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), mesh.rank)))
             journal = Journal(run, engine)
@@ -268,17 +269,16 @@ class Trainer:
         return run
 
     def _evaluate(self, task: Task, strategy: Strategy, position: Position | None) -> dict[str, Any]:
-        val, run_info = Source(task, validation=True), self._run_info(task)
-        limit = batch_limit(self.limit_val_batches, val)
+        val, run_info = Validation(task, self.limit_val_batches), self._run_info(task)
         if position is not None:
             run_info.position = lambda: position
         with ready_batches_explained(task, strategy.device), following(task, run_info), ExitStack() as stack:
-            _, mesh, plan, _ = _enter_device(stack, task, strategy, [val])
+            _, mesh, plan, _ = _enter_device(stack, task, strategy, list(val.limits))
             stack.enter_context(gradients_aside(task.model.parameters()))
             engine = TaskEngine(task, plan, strategy.device, mesh=mesh)
-            guard = self._guard(stack, engine, {val: limit})
+            guard = self._guard(stack, engine, val.limits)
             strategy.adopt(guard, 0)
-            return engine.evaluate(val, limit)
+            return val.run(engine)
 
     def _processes(self, plan: Plan | None) -> int:
         if plan is None:
@@ -311,11 +311,10 @@ class Trainer:
             store, engine, identity, DataMarks(train), self.checkpoint_every, self._monitor, self._keep[1]
         )
 
-    def _guard(self, stack: ExitStack, engine: TaskEngine, limits: dict[Source | None, int | None]) -> BudgetGuard:
+    def _guard(self, stack: ExitStack, engine: TaskEngine, limits: dict[Source, int | None]) -> BudgetGuard:
         guard = stack.enter_context(engine.within(parse_memory(self.memory)))
         for source, limit in limits.items():
-            if source is not None:
-                guard.watch(stack.enter_context(closing(source)), limit or None)
+            guard.watch(stack.enter_context(closing(source)), limit or None)
         return guard
 
     def _own_callbacks(self, task: Task) -> Iterator[Callback]:
@@ -324,16 +323,12 @@ class Trainer:
         if has_adapters(task.model):
             yield AdapterWatch()
 
-    def _validation_source(self, task: Task) -> Source | None:
-        return None if task.val_data is None or self.limit_val_batches == 0 else Source(task, validation=True)
-
     def _run_info(self, task: Task) -> RunInfo:
         return run_info_of(task, self.max_epochs, self.max_steps, self.limit_train_batches)
 
-    def _limits(self, task: Task, train: Source, val: Source | None) -> Limits:
+    def _limits(self, task: Task, train: Source) -> Limits:
         epochs, steps = run_length(task, self.max_epochs, self.max_steps)
-        val_batches = None if val is None else batch_limit(self.limit_val_batches, val)
-        return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), val_batches, self.validate_every)
+        return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), self.validate_every)
 
 
 def _enter_device(
