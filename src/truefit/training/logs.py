@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
@@ -12,7 +11,7 @@ from typing import Any, BinaryIO
 
 from truefit.core import tree
 from truefit.core.errors import CheckpointError, ConfigError
-from truefit.training.run import Callback, Run
+from truefit.training.run import Callback, Run, terms_of
 
 
 class MetricsLog(Callback):
@@ -22,7 +21,6 @@ class MetricsLog(Callback):
         self._path = path
         self._last: dict[str, Any] = {}
         self._last_at = 0  # where its line starts
-        self._time = time.monotonic()
 
     def on_start(self, run: Run) -> None:
         """Drops the lines past the checkpoint, and fills in any before it that a crash has lost."""
@@ -34,20 +32,21 @@ class MetricsLog(Callback):
             file.truncate(end)
             for step in range(kept + 1, run.steps + 1):
                 self._append(file, {"step": step, "loss": run.losses[step - 1]})
-        self._time = time.monotonic()
 
     def on_update(self, run: Run) -> None:
         row = {"step": run.steps, "epoch": run.epoch + 1, "loss": run.losses[-1], "lr": run.lr}
-        before, self._time = self._time, time.monotonic()
+        row |= {"seconds": round(run.logs["seconds"], 6), "peak_memory": run.peak_memory}
+        row["grad_norm"] = _as_json(run.logs["grad_norm"])
+        if terms := terms_of(run):  # apart, since their names are the user's
+            row["terms"] = {name: _as_json(value) for name, value in terms.items()}
         with self._opened() as file:
-            self._append(file, row | {"seconds": round(self._time - before, 6), "peak_memory": run.peak_memory})
+            self._append(file, row)
 
     def on_validation_end(self, run: Run) -> None:
         if self._last:
             with self._opened() as file:
                 file.truncate(self._last_at)
                 self._append(file, self._last | {"validation": tree.map_leaves(_as_json, run.metrics)})
-        self._time = time.monotonic()
 
     def _append(self, file: BinaryIO, row: dict[str, Any]) -> None:
         self._last, self._last_at = row, file.seek(0, 2)
@@ -66,7 +65,7 @@ class MetricsLog(Callback):
 
 
 class TensorBoard(Callback):
-    """Writes loss, rate, memory and validation to `folder`, by default `run_dir/tensorboard`."""
+    """Writes loss, rate, memory, `run.logs` and validation to `folder`, by default `run_dir/tensorboard`."""
 
     def __init__(self, folder: str | PathLike[str] | None = None) -> None:
         try:
@@ -84,7 +83,9 @@ class TensorBoard(Callback):
         self._writer = self._open(str(folder), purge_step=run.steps + 1, flush_secs=5)
 
     def on_update(self, run: Run) -> None:
-        self._write(run, "train", {"loss": run.losses[-1], "lr": run.lr, "peak_memory": run.peak_memory})
+        own = {"loss": run.losses[-1], "lr": run.lr, "peak_memory": run.peak_memory}
+        logs = {f"terms/{name}" if name in own else name: value for name, value in run.logs.items()}
+        self._write(run, "train", own | logs)
 
     def on_validation_end(self, run: Run) -> None:
         self._write(run, "validation", run.metrics)

@@ -11,12 +11,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from truefit.training.run_report.words import duration
 from truefit.core.arguments import counted, format_bytes
-from truefit.training.run import Run
+from truefit.training.run import Run, terms_of
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.1
 _RATE_WINDOW = 50
+_TERMS_BESIDE_THE_BAR = 3
 
 
 class Display:
@@ -72,9 +74,13 @@ class Display:
         (then, before), (now, samples) = self._recent[0], self._recent[-1]
         seconds = max(now - then, 1e-9)
         rate = (samples - before) / seconds
+        terms = list(terms_of(run).items())[: _TERMS_BESIDE_THE_BAR if self._bar else None]
         parts = [
             f"{run.steps}/{self._total}" if self._total else str(run.steps),
             f"loss {run.losses[-1]:.4g}",
+            *(f"{name} {value:.4g}" for name, value in terms),
+            f"grad norm {run.logs['grad_norm']:.3g}",
+            f"{duration(run.logs['seconds'])}/update",
             f"{rate:,.{0 if rate >= 100 else 1}f} samples/s",
             f"memory {self._memory(run)}",
         ]

@@ -57,6 +57,11 @@ class Run:
         return f"Run(steps={self.steps}{loss}, metrics={self.metrics}, plan={self.plan})"
 
 
+def terms_of(run: Run) -> dict[str, float]:
+    """The part of `run.logs` that the step has named."""
+    return {name: value for name, value in run.logs.items() if name not in ("grad_norm", "seconds")}
+
+
 class Callback:
     """Define the methods that you need. What `state_dict` returns is saved with each checkpoint.
 

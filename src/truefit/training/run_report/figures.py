@@ -10,7 +10,7 @@ from truefit.training.run_report.history import History, Points
 from truefit.training.run_report.markup import Html, section, table, tag
 from truefit.training.run_report.words import duration, figure
 
-_MOST_METRIC_CHARTS = 8
+_MOST_CHARTS = 12  # of terms, and of metrics
 _MARKS = {"restart": "resumed", "replan": "plan changed"}
 
 
@@ -22,15 +22,22 @@ def charts(history: History) -> Html:
     if not history.steps:
         return tag("p.card.note", "No update has been logged.")
     figures, timeline = history.figures, _timeline(history)
-    losses = [Series("training", figures["loss"]), Series("validation", _numbers(history, "loss"), "second")]
-    names = [name for name in history.validations if name != "loss" and _numbers(history, name)]
+    named = _source_of_loss(history)
+    scored = Series(f"validation {named}" if named else "validation", _numbers(history, "loss"), "second")
+    losses = [Series("training", figures["loss"]), scored]
+    names = [name for name in history.validations if name not in ("loss", named) and _numbers(history, name)]
     memory = [Series("peak since the start", figures["peak_memory"], highest=True), _budget(history)]
     drawn = [
         chart("Loss", losses, timeline, may_be_log=True),
         *(
-            chart(f"Validation {name}", [Series(name, _numbers(history, name), "second")], timeline)
-            for name in names[:_MOST_METRIC_CHARTS]
+            chart(f"Training {name}", [Series(name, points)], timeline, may_be_log=True)
+            for name, points in list(history.terms.items())[:_MOST_CHARTS]
         ),
+        *(
+            chart(f"Validation {name}", [Series(name, _numbers(history, name), "second")], timeline)
+            for name in names[:_MOST_CHARTS]
+        ),
+        chart("Gradient norm", [Series("before clipping", figures["grad_norm"])], timeline, may_be_log=True),
         chart("Memory", memory, timeline, show=format_bytes, from_zero=True),
         chart("Learning rate", [Series("rate", figures["lr"])], timeline, from_zero=True),
         chart(
@@ -59,7 +66,7 @@ def metrics(history: History) -> Html | None:
     if not history.validations:
         return None
     head = ("Metric", "First", "Latest", "Lowest", "Highest")
-    return section("Validation", table(head, map(row, history.validations), numbers=(1, 2, 3, 4)))
+    return section("Validation", table(head, map(row, _metric_names(history)), numbers=(1, 2, 3, 4)))
 
 
 def _tiles(history: History) -> Iterator[Html]:
@@ -69,7 +76,7 @@ def _tiles(history: History) -> Iterator[Html]:
     yield _tile("Updates", f"{history.steps:,}", ", ".join(filter(None, detail)), total and history.steps / total)
     if losses := figures["loss"]:
         yield _tile("Training loss", figure(losses[-1][1]), f"from {figure(losses[0][1])}")
-    for name in [name for name in history.validations if _numbers(history, name)][:2]:
+    for name in [name for name in _metric_names(history) if _numbers(history, name)][:2]:
         step, value = history.validations[name][-1]
         yield _tile(f"Validation {name}", figure(value), f"at step {step:,}")
     if figures["seconds"] and (seconds := statistics.median(value for _, value in figures["seconds"])) > 0:
@@ -102,6 +109,17 @@ def _timeline(history: History) -> Timeline:
 def _budget(history: History) -> Series:
     stretches = [(start.about["budget"], first, last) for start, first, last in history.stretches()]
     return Series("budget", [(step, budget) for budget, *steps in stretches if budget for step in steps], "limit")
+
+
+def _source_of_loss(history: History) -> str | None:
+    """With named sets, "loss" repeats that of the first."""
+    found = history.validations
+    return next((name for name in found if name.endswith("/loss") and found[name] == found.get("loss")), None)
+
+
+def _metric_names(history: History) -> list[str]:
+    repeated = "loss" if _source_of_loss(history) else None
+    return [name for name in history.validations if name != repeated]
 
 
 def _numbers(history: History, name: str) -> Points:

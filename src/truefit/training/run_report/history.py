@@ -11,7 +11,7 @@ from truefit.core.errors import ConfigError
 from truefit.training.run_report.files import JOURNAL, METRICS, Line, Logs, is_number, last_logged
 
 Points = list[tuple[int, float]]
-_FIGURES = ("loss", "lr", "seconds", "peak_memory", "epoch")
+_FIGURES = ("loss", "lr", "seconds", "peak_memory", "epoch", "grad_norm")
 
 
 @dataclass
@@ -40,7 +40,10 @@ class Start:
 
 @dataclass
 class History:
-    """`figures` has each column of metrics.jsonl. `validations` has each metric, whose values need not be numbers."""
+    """`figures` has each column of metrics.jsonl, and `terms` each of the step's.
+
+    `validations` has each metric, whose values need not be numbers.
+    """
 
     name: str
     starts: list[Start]
@@ -49,6 +52,7 @@ class History:
     notes: list[str]
     steps: int = 0
     figures: dict[str, Points] = field(default_factory=lambda: {name: [] for name in _FIGURES})
+    terms: dict[str, Points] = field(default_factory=lambda: defaultdict(list))
     validations: dict[str, list[tuple[int, Any]]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -82,6 +86,10 @@ def read_history(folder: Path) -> History:
         for name, points in history.figures.items():
             if is_number(value := row.get(name)):
                 points.append((step, value))
+        if isinstance(terms := row.get("terms"), dict):
+            for name, value in terms.items():
+                if is_number(value):
+                    history.terms[name].append((step, value))
         if isinstance(metrics := row.get("validation"), dict):
             for name, value in _flat(metrics):
                 history.validations[name].append((step, value))
