@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ConstantLR, LRScheduler
+from torch.optim.lr_scheduler import ConstantLR, LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
 from truefit.batches.batch_dim import BatchDim, check_batch_dim
@@ -239,7 +239,7 @@ def build_scheduler(task: Task, optimizer: Optimizer, total_steps: Callable[[], 
                     raise ConfigError(f"scheduler returned {type(built).__name__}. {_A_SCHEDULER}")
                 schedulers.append(built)
         elif entry is not None:
-            schedulers.append(entry)
+            schedulers.append(_attached_to_its_optimizer(entry))
     return as_scheduler(schedulers)
 
 
@@ -251,14 +251,20 @@ def spare_scheduler(task: Task, spare: Optimizer, total_steps: int) -> Any:
     shared: list[Any] = list(task.model.modules())
     memo = {id(each): each for each in shared} | dict(zip(map(id, ready), targets, strict=False))
     for scheduler in ready_schedulers(task):
-        built[built.index(scheduler)] = twin = copy.deepcopy(scheduler, memo)
-        if isinstance(twin, LRScheduler):  # it warns unless a scheduler's constructor has seen its optimizer
-            ConstantLR(twin.optimizer, factor=1.0)
+        built[built.index(scheduler)] = _attached_to_its_optimizer(copy.deepcopy(scheduler, memo))
     return as_scheduler([each for each in built if getattr(each, "optimizer", spare) in targets])
 
 
 def ready_schedulers(task: Task) -> list[Any]:
     return [entry for entry in _listed(task.scheduler) if entry is not None and not callable(entry)]
+
+
+def _attached_to_its_optimizer(scheduler: Any) -> Any:
+    """torch's constructors wrap the optimizer's `step`. A copy or a worker's has lost that, and `step` would warn."""
+    wraps = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+    if wraps and "step" not in vars(scheduler.optimizer):
+        ConstantLR(scheduler.optimizer, factor=1.0)
+    return scheduler
 
 
 def _ready_optimizers(task: Task) -> list[Optimizer]:

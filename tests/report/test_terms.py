@@ -22,6 +22,7 @@ def step(model, batch):
     output = model(batch[0])
     size = output.square().mean()
     named = {"size": size, "lr": size + 1, "step": size + 2, MARKUP: size + 3, "endless": size * math.inf}
+    named["grad_norm"] = size + 4
     return {"loss": F.cross_entropy(output, batch[1])} | named
 
 
@@ -52,7 +53,7 @@ def test_terms_reach_every_log(plan, tmp_path, capsys):
     assert [(row["step"], row["lr"], row["seconds"] > 0) for row in rows] == [(n, 0.1, True) for n in (1, 2, 3)]
     assert first["grad_norm"] == pytest.approx(norm)
     terms = {"size": size, "lr": size + 1, "step": size + 2, MARKUP: size + 3, "endless": None}
-    assert first["terms"] == pytest.approx(terms)
+    assert first["terms"] == pytest.approx(terms | {"terms/grad_norm": size + 4})
 
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     found = [board.Scalars(f"train/{name}")[0].value for name in ("size", "lr", "terms/lr", "grad_norm")]

@@ -16,7 +16,7 @@ from truefit.core.failures import is_out_of_memory
 from truefit.core.state import untouched, weights_guarded
 from truefit.data.reading import AS_READY_BATCHES, may_be_a_batch
 from truefit.engine.objective import Objective
-from truefit.task import Task
+from truefit.task import Task, validation_sets
 
 
 @contextmanager
@@ -25,8 +25,8 @@ def ready_batches_explained(task: Task, device: torch.device) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        for name in ("train_data", "val_data") if task.collate is None and not is_out_of_memory(error) else ():
-            data = getattr(task, name)
+        sets = [("train_data", task.train_data), *(("val_data", data) for data in validation_sets(task).values())]
+        for name, data in sets if task.collate is None and not is_out_of_memory(error) else ():
             if not isinstance(data, list | tuple) or not may_be_a_batch(data[0]):
                 continue
             stacked = _failure(task, device, data[0], stacked=True)

@@ -34,7 +34,7 @@ class MetricsLog(Callback):
                 self._append(file, {"step": step, "loss": run.losses[step - 1]})
 
     def on_update(self, run: Run) -> None:
-        row = {"step": run.steps, "epoch": run.epoch + 1, "loss": run.losses[-1], "lr": run.lr}
+        row: dict[str, Any] = {"step": run.steps, "epoch": run.epoch + 1, "loss": run.losses[-1], "lr": run.lr}
         row |= {"seconds": round(run.logs["seconds"], 6), "peak_memory": run.peak_memory}
         row["grad_norm"] = _as_json(run.logs["grad_norm"])
         if terms := terms_of(run):  # apart, since their names are the user's

@@ -141,8 +141,11 @@ class Loop:
             if run.stopping:
                 return
         with closing(self.train.batches(run.epoch, start)) as batches:
-            while (limit is None or place.batch < limit) and (batch := self._fetch(batches)) is not None:
-                self._update(batch)
+            while limit is None or place.batch < limit:
+                started = time.perf_counter()
+                if (batch := self._fetch(batches)) is None:
+                    break
+                self._update(batch, started)
                 last = self.train.is_last(batch, place.batch) or place.batch == limit
                 del batch
                 if last:
@@ -165,8 +168,8 @@ class Loop:
             self.interrupts.explain_failed_loading()
             raise
 
-    def _update(self, batch: Batch) -> None:
-        run, started = self.run, time.perf_counter()
+    def _update(self, batch: Batch, started: float) -> None:
+        run = self.run
         self.engine.backward(batch)
         self._place.batch += 1
         if not (logs := dict(self.engine.logs)):
@@ -178,7 +181,8 @@ class Loop:
         self.engine.apply()
         run.steps = self.engine.steps
         run.losses.append(logs.pop("loss"))
-        run.logs = {"grad_norm": self.engine.runner.grad_norm, "seconds": time.perf_counter() - started} | logs
+        own = {"grad_norm": self.engine.runner.grad_norm, "seconds": time.perf_counter() - started}
+        run.logs = {f"terms/{name}" if name in own else name: value for name, value in logs.items()} | own
         if run.way != self.engine.way and (run.way or self.engine.way != WHOLE):
             self.display.say(f"From step {run.steps}: {self.engine.way}.")
         run.way = self.engine.way

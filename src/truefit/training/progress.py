@@ -11,9 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from truefit.training.run_report.words import duration
 from truefit.core.arguments import counted, format_bytes
 from truefit.training.run import Run, terms_of
+from truefit.training.run_report.words import duration
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.1

@@ -22,7 +22,8 @@ class Run:
         losses: one for each update, from step 1, across restarts.
         lr: the rate of the last update, in the optimizer's first group.
         metrics: those of the last validation: "loss" and the Task's own, with "name/" before those of a named set.
-        logs: of the last update: the numbers that the step returned or logged, "grad_norm" and "seconds".
+        logs: of the last update: the numbers that the step returned or logged, "grad_norm" before clipping, and
+            "seconds" from fetching its batch. A number of the step's with one of these names gets "terms/" before it.
         plan: the one in use, which may have been tightened since the start.
         way: how batches are split under it, such as "gradient accumulation", and why no faster way is taken.
         peak_memory: the most bytes in use since this start, counted as a budget is, on the fullest device.
