@@ -142,7 +142,7 @@ def lr_find(
     with redirect_stdout(sys.stderr):
         task = load_task(target)
         from truefit.training.trainer import Trainer
-        from truefit.training.tuning.picture import draw
+        from truefit.training.tuning.rate_plot import draw
 
         curve = Trainer(memory=budget, device=device).tuner.lr_find(task, min_lr, max_lr, steps, mode, plan=given)
     _show(curve, as_json)

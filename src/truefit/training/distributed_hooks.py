@@ -18,8 +18,8 @@ _Settings = list[dict[str, Any]]
 
 class DistributedHooks(Hooks):
     def __init__(self, mesh: DistributedMesh, callbacks: Sequence[Callback]) -> None:
-        self._mesh, self._followed = mesh, [callback for callback in callbacks if _is_followed(callback)]
-        for callback in self._followed:
+        self._mesh, self._broadcast = mesh, [callback for callback in callbacks if _is_broadcast(callback)]
+        for callback in self._broadcast:
             if _defines(callback, "around_validation"):
                 raise ConfigError(f"{type(callback).__name__}.around_validation would run on rank 0 alone. {_WAY_OUT}")
         super().__init__([callback for callback in callbacks if mesh.rank == 0 or _on_every_rank(callback)])
@@ -28,13 +28,13 @@ class DistributedHooks(Hooks):
         def call_own() -> tuple[bool, int, list[tuple[Changes, _Settings | None]]]:
             changes = []
             for callback in filter(lambda callback: _defines(callback, hook), self.own):
-                if _is_followed(callback):
-                    changes.append(_follow(run, callback, hook))
+                if _is_broadcast(callback):
+                    changes.append(_call_and_track(run, callback, hook))
                 else:
                     getattr(callback, hook)(run)
             return run.stopping, run.peak_memory, changes
 
-        if any(_defines(callback, hook) for callback in self._followed):
+        if any(_defines(callback, hook) for callback in self._broadcast):
             self._mesh.local_weights.align()
         stopping, peaks, changes = zip(*self._mesh.world.each(call_own), strict=True)
         run.stopping, run.peak_memory = any(stopping), max(peaks)
@@ -44,7 +44,7 @@ class DistributedHooks(Hooks):
                 group.update(own)
 
 
-def _follow(run: Run, callback: Callback, hook: str) -> tuple[Changes, _Settings | None]:
+def _call_and_track(run: Run, callback: Callback, hook: str) -> tuple[Changes, _Settings | None]:
     who, groups = f"{type(callback).__name__}.{hook}", run.optimizer.param_groups
     before, settings = ChangeTracker(run.task, who, _WAY_OUT), repr(settings_of(run.optimizer))
     sizes = [len(group["params"]) for group in groups]
@@ -55,7 +55,7 @@ def _follow(run: Run, callback: Callback, hook: str) -> tuple[Changes, _Settings
     return before.changes(), None if repr(settings_of(run.optimizer)) == settings else settings_of(run.optimizer)
 
 
-def _is_followed(callback: Callback) -> bool:
+def _is_broadcast(callback: Callback) -> bool:
     return not _on_every_rank(callback) and not type(callback).__module__.startswith("truefit.")
 
 

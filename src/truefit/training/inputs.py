@@ -1,7 +1,5 @@
 """What a Trainer was last given: a Task, or a module and its datamodule."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,9 +7,7 @@ from torch.utils.data import DataLoader
 from truefit.data.mixup import unmixed
 from truefit.data.source import Source, validation_sources
 from truefit.integrations.lightning.reading import has_own_loader
-from truefit.integrations.lightning.run_info import RunInfo
 from truefit.task import Task, as_task, validation_sets
-from truefit.training.limits import Limits, batch_limit
 
 
 class Inputs:
@@ -47,27 +43,3 @@ def _loader(task: Task, data: Any, source: Source) -> DataLoader[Any]:
         collate = unmixed()(collate)
     shuffle = source.order_name() == "shuffled"
     return DataLoader(source.dataset, source.batch_size, shuffle, collate_fn=collate, drop_last=source.drop_last)
-
-
-def run_length(task: Task, max_epochs: int | None, max_steps: int | None) -> tuple[int | None, int | None]:
-    """The limits on epochs and steps. With none, the Task's own number of steps, or else one epoch."""
-    if max_epochs is None and max_steps is None:
-        return (1, None) if task.default_steps is None else (None, task.default_steps)
-    return max_epochs, max_steps
-
-
-def run_info_of(
-    task: Task, max_epochs: int | None, max_steps: int | None, train_batches: int | float | None
-) -> RunInfo:
-    """The run as a module is told of it. The data is counted only if it asks."""
-    epochs, steps = run_length(task, max_epochs, max_steps)
-
-    def counted(count: Callable[[Source, int | None], int]) -> Callable[[], int]:
-        return cache(lambda: count(source := Source(task), batch_limit(train_batches, source)))
-
-    return RunInfo(
-        counted(lambda source, limit: Limits(epochs, steps, limit, None).total_steps(source)),
-        counted(lambda source, limit: source.count(0, limit)),
-        epochs,
-        steps,
-    )

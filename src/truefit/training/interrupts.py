@@ -15,24 +15,24 @@ class Interrupted(BaseException):
 
 
 class Interrupts:
-    """Once `hold` is called, a first signal only sets `pending`. It takes effect on exit; a second does at once."""
+    """Once `defer` is called, a first signal only sets `pending`. It takes effect on exit; a second does at once."""
 
-    def __init__(self, pool: Callable[[int | None], int | None] | None = None) -> None:
-        """On several ranks, `pool` turns each one's signal into that of any."""
+    def __init__(self, all_reduce: Callable[[int | None], int | None] | None = None) -> None:
+        """On several ranks, `all_reduce` turns each one's signal into that of any."""
         self.pending: int | None = None
         self.delivered = False
         self._previous: dict[int, Any] = {}
-        self._pid, self._pool, self._saves = os.getpid(), pool, True
+        self._pid, self._all_reduce, self._saves = os.getpid(), all_reduce, True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._let_go()
+        self._restore_handlers()
         if self.pending is not None and kind in (None, Interrupted):
             self._deliver(self.pending, None)
 
-    def hold(self, *, saves: bool = True) -> None:
+    def defer(self, *, saves: bool = True) -> None:
         self._saves = saves
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
@@ -40,14 +40,14 @@ class Interrupts:
                     self._previous[number] = signal.signal(number, self._note)
 
     def check(self) -> None:
-        pending = self.pending if self._pool is None else self._pool(self.pending)
+        pending = self.pending if self._all_reduce is None else self._all_reduce(self.pending)
         if pending is not None:
             self.pending = pending
             raise Interrupted
 
     def explain_failed_loading(self) -> None:
         """A signal ends the loader's workers too. Of several ranks, one cannot stop by itself."""
-        if self._pool is None:
+        if self._all_reduce is None:
             self.check()
 
     def _note(self, number: int, frame: Any) -> None:
@@ -63,7 +63,7 @@ class Interrupts:
             what = "saving, then stopping" if self._saves else "stopping after this update"
             os.write(2, f"\n{signal.Signals(number).name}: {what}. Another stops at once.\n".encode())
 
-    def _let_go(self) -> None:
+    def _restore_handlers(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 

@@ -32,7 +32,7 @@ class Journal(Callback):
         self._warned = False
 
     @contextmanager
-    def of_start(self, step: int, total: int | None, batch_size: int | None, budget: int | None) -> Iterator[None]:
+    def recording(self, step: int, total: int | None, batch_size: int | None, budget: int | None) -> Iterator[None]:
         """Notes a start from `step`, and how it ends. Enter it while the folder is locked."""
         if self._folder is None:
             yield

@@ -23,7 +23,7 @@ from truefit.task import Task, build_optimizer, outside_parameters
 from truefit.training.interrupts import Interrupted, Interrupts
 from truefit.training.run import Callback, Run
 
-_OF_THE_LAUNCHER = ("task", "optimizer")
+_NOT_SENT_BACK = ("task", "optimizer")
 
 
 def fit_on_ranks(
@@ -42,7 +42,7 @@ def fit_on_ranks(
 
     def work(context: RankContext) -> Any:
         run = fit(context)
-        figures = {field.name: getattr(run, field.name) for field in fields(run) if field.name not in _OF_THE_LAUNCHER}
+        figures = {field.name: getattr(run, field.name) for field in fields(run) if field.name not in _NOT_SENT_BACK}
         modes = [module.training for module in modules_of(task)]
         outside = [parameter.detach() for parameter in outside_parameters(task, run.optimizer)]
         return (
@@ -54,7 +54,7 @@ def fit_on_ranks(
         )
 
     with Interrupts() as interrupts:
-        interrupts.hold(saves=saves)
+        interrupts.defer(saves=saves)
         try:
             figures, settings, modes, outside, attributes = on_ranks(
                 task, processes, device, work, timeout=timeout, trains=True, pending_signal=lambda: interrupts.pending
@@ -78,7 +78,9 @@ def fit_on_ranks(
     modules = modules_of(task)[: len(modes)]
     adopt_modes(modules, modes[: len(modules)])
     for callback, own in zip(callbacks, attributes, strict=True):
-        _take_over(callback, {name: run if data is None else Known(task).loads(data) for name, data in own.items()})
+        _set_attributes(
+            callback, {name: run if data is None else Known(task).loads(data) for name, data in own.items()}
+        )
     return run
 
 
@@ -105,7 +107,7 @@ def _attributes(callback: Callback, known: Known, run: Run) -> dict[str, bytes |
     return found
 
 
-def _take_over(callback: Callback, attributes: dict[str, Any]) -> None:
+def _set_attributes(callback: Callback, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         own = vars(callback).get(name)
         # In place, since the user may hold the list or dict that the callback was given.

@@ -29,7 +29,7 @@ from truefit.training.validation import Validation
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """Where the loop is, beside the Run's steps and epochs."""
 
     batch: int = 0  # the next one of the epoch
@@ -51,29 +51,29 @@ class Loop:
     meter: PeakMeter
     interrupts: Interrupts
     saver: Saver | None
-    _place: _Place = field(default_factory=_Place)
+    _cursor: _Cursor = field(default_factory=_Cursor)
     _random: RandomState | None = None
-    _saved: Any = None  # the steps and place of the last save
+    _saved: Any = None  # the steps and cursor of the last save
     _skipped: bool = False
 
     def __post_init__(self) -> None:
-        self._first_modes = self._modes()
+        self._initial_modes = self._modes()
         self.engine.runner.batch_size = self.train.batch_size or 0
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run = self.run
         self.engine.load_state_dict(state["engine"])
-        run.steps, run.epoch, run.losses, run.metrics = self.engine.steps, *(state[k] for k in _OF_THE_RUN)
-        run.lr, place = state["lr"], state["place"]
-        self._place = _Place(**{"epoch_started": place["batch"] > 0} | place)  # earlier releases did not save it
+        run.steps, run.epoch, run.lr = self.engine.steps, state["epoch"], state["lr"]
+        run.losses, run.metrics, cursor = state["losses"], state["metrics"], state["place"]
+        self._cursor = _Cursor(**{"epoch_started": cursor["batch"] > 0} | cursor)  # earlier releases did not save it
         self._random = RandomState.from_dict(state["random"], self.engine.device)
-        self._saved = self._progress()
+        self._saved = self._save_key()
         if self.train.stateful and state["data"] is not None:
             self.train.restore(state["data"], run.epoch)
         restore_callbacks(self.hooks.own, state["callbacks"], has_all=self.engine.mesh.rank == 0)
         modes = [state["modes"].get(name, mode) for name, mode in self._modes().items()]
         adopt_modes(list(run.model.modules()), modes)
-        self._first_modes |= {name: not mode for name, mode in state["modes"].items()}  # so that they are saved again
+        self._initial_modes |= {name: not mode for name, mode in state["modes"].items()}  # so that they are saved again
         if self.limits.reached(run.epoch - 1, run.steps - 1):
             warn(
                 f"The checkpoint of step {run.steps} is past this Trainer's limit. The model gets its weights, and "
@@ -83,12 +83,11 @@ class Loop:
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model and the optimizer."""
         return {
-            **{key: getattr(self.run, key) for key in _OF_THE_RUN},
-            "lr": self.run.lr,
-            "modes": {name: mode for name, mode in self._modes().items() if mode != self._first_modes.get(name)},
+            **{key: getattr(self.run, key) for key in ("epoch", "losses", "metrics", "lr")},
+            "modes": {name: mode for name, mode in self._modes().items() if mode != self._initial_modes.get(name)},
             "engine": self.engine.state_dict(),
             "steward": self.guard.state_dict(),
-            "place": asdict(self._place),
+            "place": asdict(self._cursor),
             "random": RandomState.capture(self.engine.device).to_dict(),
             "data": self.train.stream.state() if self.train.stateful else None,
             "callbacks": tree.map_leaves(lambda leaf: leaf, callbacks_state(self.hooks.own)),
@@ -96,8 +95,8 @@ class Loop:
 
     def position(self) -> Position:
         """An epoch lasts until it has been validated."""
-        run, place = self.run, self._place
-        return Position(run.epoch - place.epoch_to_close, place.batch, self.engine.steps, run.metrics)
+        run, cursor = self.run, self._cursor
+        return Position(run.epoch - cursor.epoch_to_close, cursor.batch, self.engine.steps, run.metrics)
 
     def start(self, stack: ExitStack) -> None:
         for callback in self.hooks.own:
@@ -109,12 +108,15 @@ class Loop:
         if self.saver:
             require_savable(self.hooks.own)
 
-    def go(self) -> None:
+    def fit(self) -> None:
+        self.display.start(self.run, self.limits.stated_steps(self.train))
+        if self.saver:
+            self.interrupts.defer()
         randomness.seed_all(self.run.task.seed, self.engine.device)
         if self._random is not None:
             self._random.restore()
         try:
-            self._catch_up()
+            self._between_updates()
             while not self._finished():
                 self._epoch()
             # This validation is no part of a run that goes further, so the state is saved as it was before it.
@@ -133,33 +135,33 @@ class Loop:
         return self.run.stopping or self.limits.reached(self.run.epoch, self.run.steps)
 
     def _epoch(self) -> None:
-        run, place, steps = self.run, self._place, self.run.steps
-        start, limit = place.batch, self.limits.train_batches
-        if not place.epoch_started:
-            place.epoch_started = True
+        run, cursor, steps = self.run, self._cursor, self.run.steps
+        start, limit = cursor.batch, self.limits.train_batches
+        if not cursor.epoch_started:
+            cursor.epoch_started = True
             self._call("on_epoch_start")
             if run.stopping:
                 return
         with closing(self.train.batches(run.epoch, start)) as batches:
-            while limit is None or place.batch < limit:
+            while limit is None or cursor.batch < limit:
                 started = time.perf_counter()
                 if (batch := self._fetch(batches)) is None:
                     break
                 self._update(batch, started)
-                last = self.train.is_last(batch, place.batch) or place.batch == limit
+                last = self.train.is_last(batch, cursor.batch) or cursor.batch == limit
                 del batch
                 if last:
                     break
-                self._catch_up()
+                self._between_updates()
                 if self._finished():
                     return
-        if place.batch == 0 and limit != 0:
+        if cursor.batch == 0 and limit != 0:
             raise self.train.no_batch_error(run.epoch)
         if start == 0 and run.steps == steps and self.limits.epochs is None:
             cause = "limit_train_batches is 0" if limit == 0 else "A whole epoch had no batch with a target"
             raise DataError(f"{cause}, so max_steps would never be reached.")
-        run.epoch, place.batch, place.epoch_started, place.epoch_to_close = run.epoch + 1, 0, False, True
-        self._catch_up()
+        run.epoch, cursor.batch, cursor.epoch_started, cursor.epoch_to_close = run.epoch + 1, 0, False, True
+        self._between_updates()
 
     def _fetch(self, batches: Iterator[Batch]) -> Batch | None:
         try:
@@ -171,10 +173,10 @@ class Loop:
     def _update(self, batch: Batch, started: float) -> None:
         run = self.run
         self.engine.backward(batch)
-        self._place.batch += 1
+        self._cursor.batch += 1
         if not (logs := dict(self.engine.logs)):
             if not self._skipped:
-                warn(f"Batch {self._place.batch} of epoch {run.epoch + 1} has no target. All such are skipped.")
+                warn(f"Batch {self._cursor.batch} of epoch {run.epoch + 1} has no target. All such are skipped.")
             self._skipped = True
             return
         run.lr = float(self.engine.optimizer.param_groups[0].get("lr") or 0)
@@ -190,22 +192,22 @@ class Loop:
         self.engine.gradients.clear()
         self.display.update(run, batch.samples or batch.rows)
 
-    def _catch_up(self) -> None:
+    def _between_updates(self) -> None:
         """What is due between two updates. It follows from the state alone, so a resumed run can start here."""
-        run, place, every = self.run, self._place, self.limits.validate_every
+        run, cursor, every = self.run, self._cursor, self.limits.validate_every
         self.interrupts.check()
-        if place.epoch_to_close or (every and run.steps and run.steps % every == 0):
+        if cursor.epoch_to_close or (every and run.steps and run.steps % every == 0):
             self._validate()
-        if place.epoch_to_close:
+        if cursor.epoch_to_close:
             self.engine.schedule.after_epoch(run.metrics if self.val else None)
             self._call("on_epoch_end")
-            place.epoch_to_close = False
+            cursor.epoch_to_close = False
         if self.saver and self.saver.due() and not self._finished():
             self._save()
 
     def _validate(self) -> None:
         run = self.run
-        if not self.val or self._place.validated_at == run.steps:
+        if not self.val or self._cursor.validated_at == run.steps:
             return
         with randomness.aside(self.engine.device), ExitStack() as stack:
             stack.enter_context(eval_weights(run.optimizer, self.engine.gradients.parameters))
@@ -214,27 +216,24 @@ class Loop:
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
             run.metrics = self.val.run(self.engine, self.interrupts)
-            self._place.validated_at = run.steps
+            self._cursor.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")
         if self.saver:
             self.saver.note_validation(run.metrics)
 
     def _save(self, state: dict[str, Any] | None = None) -> None:
-        if self.saver and self._progress() != self._saved:
+        if self.saver and self._save_key() != self._saved:
             self.saver.save(state or self.state_dict())
-            self._saved = self._progress()
+            self._saved = self._save_key()
 
     def _modes(self) -> dict[str, bool]:
         """A callback may change them, to freeze BatchNorm for the rest of the run."""
         return {name: module.training for name, module in self.run.model.named_modules()}
 
-    def _progress(self) -> Any:
-        return self.run.steps, self.run.epoch, asdict(self._place)
+    def _save_key(self) -> Any:
+        return self.run.steps, self.run.epoch, asdict(self._cursor)
 
     def _call(self, hook: str) -> None:
         self.run.plan, self.run.peak_memory = self.engine.plan, self.meter.peak
         self.hooks.call(self.run, hook)
-
-
-_OF_THE_RUN = ("epoch", "losses", "metrics")

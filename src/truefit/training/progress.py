@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from truefit.core.arguments import counted, format_bytes
 from truefit.training.run import Run, terms_of
-from truefit.training.run_report.words import duration
+from truefit.training.run_report.formatting import duration
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.1

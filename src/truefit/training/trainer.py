@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -33,13 +34,14 @@ from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.gauge import PeakMeter
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
+from truefit.planner.choice import Choice
 from truefit.task import Task, attached, build_optimizer, following
-from truefit.training.adapter_watch import AdapterWatch
+from truefit.training.adapter_check import UnusedAdapterCheck
 from truefit.training.callbacks import EarlyStopping
-from truefit.training.inputs import Inputs, run_info_of, run_length
+from truefit.training.inputs import Inputs
 from truefit.training.journal import Journal
 from truefit.training.launching import fit_on_ranks
-from truefit.training.limits import Limits, batch_limit, check_batch_limit
+from truefit.training.limits import Limits, batch_limit, check_batch_limit, run_info_of, run_length
 from truefit.training.logs import MetricsLog
 from truefit.training.loop import Loop
 from truefit.training.monitor import Monitor, require_validation
@@ -174,13 +176,13 @@ class Trainer:
         task = self._inputs.take(task, datamodule)
         if self.validate_every is not None:
             require_validation(task, "validate_every")
-        if self.limit_val_batches == 0 and task.val_data is not None and self._stops_early():
+        stops_early = any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
+        if self.limit_val_batches == 0 and task.val_data is not None and stops_early:
             warn("EarlyStopping will never stop this run: limit_val_batches=0 turns validation off.")
         if not task.model.training:  # here, since a worker starts without the weights that `train` may unfold
             task.model.train()
         if (processes := self._processes(plan)) > 1:
-            ready_to_send(task)
-            worker = self._for_workers()
+            worker = self._for_workers(task)
             try:
                 self._run = fit_on_ranks(
                     task,
@@ -204,8 +206,7 @@ class Trainer:
         trained = self._run is not None and self._run.model is task.model
         position = Position(self.current_epoch, 0, self.global_step) if trained else None
         if (processes := self._processes(plan)) > 1:
-            ready_to_send(task)
-            worker = self._for_workers()
+            worker = self._for_workers(task)
             try:
                 return on_ranks(
                     task,
@@ -219,54 +220,70 @@ class Trainer:
         return self._evaluate(task, Strategy(self.device, plan), position)
 
     def _fit(self, task: Task, strategy: Strategy) -> Run:
-        train, val = Source(task), Validation(task, self.limit_val_batches)
-        limits, run_info = self._limits(task, train), self._run_info(task)
+        """Each stage leaves on the stack what undoes it, so that happens however the run ends."""
         with ready_batches_explained(task, strategy.device), ExitStack() as stack:
-            interrupts = stack.enter_context(strategy.interrupts())
-            stack.enter_context(following(task, run_info))
-            meter, mesh, plan, follow = _enter_device(stack, task, strategy, [train, *val.limits])
-            optimizer = follow(build_optimizer(task))
-            if self.run_dir:
-                stack.enter_context(rewound(task, optimizer, self.run_dir))
-            identity = identity_of(task, train, optimizer) if self.run_dir else {}
-            engine = TaskEngine(
-                task, plan, strategy.device, optimizer, total_steps=lambda: limits.total_steps(train), mesh=mesh
-            )
-            stack.callback(engine.gradients.clear)
-            saver = self._saver(stack, strategy, engine, identity, train)
-            guard = self._guard(stack, engine, {train: limits.train_batches} | val.limits)
-            meter.count_workers = any(source.workers for source in (train, *val.limits))
-            run = self._run = Run(task, engine.optimizer, engine.plan, self.run_dir)
-            display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), mesh.rank)))
-            journal = Journal(run, engine)
-            guard.on_change = journal.note_plan
-            hooks = strategy.hooks([*self._own_callbacks(task), journal, *self.callbacks])
-            loop = Loop(run, engine, guard, train, val, limits, hooks, display, meter, interrupts, saver)
-            run_info.position = loop.position
-
-            steps, saved = limits.stated_steps(train), saver.resume() if saver else None
-            done = saved["engine"]["steps"] if saved else 0
-            stack.enter_context(journal.of_start(done, steps, train.batch_size, parse_memory(self.memory)))
-            to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
-            with attached(task):
-                choice = strategy.adopt(guard, to_go, saved and saved["steward"])
-            if saved:
-                loop.load_state_dict(saved)
-                display.say(f"Resuming from step {run.steps}: {saved['path']}", always=True)
-            del saved
-            stack.enter_context(unsynced([task.metrics, *self.callbacks] if mesh.size > 1 else []))
+            loop, journal = self._build_loop(stack, task, strategy)
+            choice = self._resume_and_plan(stack, loop, journal, strategy)
+            if loop.engine.mesh.size > 1:
+                stack.enter_context(unsynced([task.metrics, *self.callbacks]))
             loop.start(stack)
-            choice = guard.reconsider() if self.callbacks else choice  # they may have taken memory
-            run.expected_memory = choice.footprint.total if choice.footprint else None
+            if self.callbacks:  # they may have taken memory
+                choice = loop.guard.reconsider()
             journal.note_plan(choice)
-            display.say(choice.headline())
-            display.start(run, steps)
-            if saver:
-                interrupts.hold()
-            loop.go()
-        run.peak_memory = max(run.peak_memory, meter.peak)
-        display.finished(run)
-        return run
+            loop.run.expected_memory = choice.footprint.total if choice.footprint else None
+            loop.display.say(choice.headline())
+            loop.fit()
+        loop.run.peak_memory = max(loop.run.peak_memory, loop.meter.peak)
+        loop.display.finished(loop.run)
+        return loop.run
+
+    def _build_loop(self, stack: ExitStack, task: Task, strategy: Strategy) -> tuple[Loop, Journal]:
+        # The data, and how much of it the run takes.
+        train, val = Source(task), Validation(task, self.limit_val_batches)
+        epochs, steps = run_length(task, self.max_epochs, self.max_steps)
+        limits = Limits(epochs, steps, batch_limit(self.limit_train_batches, train), self.validate_every)
+        batches = {train: limits.train_batches} | val.limits
+
+        # The model goes to its device, or to its ranks.
+        interrupts = stack.enter_context(strategy.interrupts())
+        stack.enter_context(following(task, run_info := self._run_info(task)))
+        meter, mesh, plan, follow = _enter_device(stack, task, strategy, list(batches))
+        meter.count_workers = any(source.workers for source in batches)
+
+        # The optimizer is described for checkpoints before the Engine builds a scheduler, which changes its rate.
+        optimizer, identity = follow(build_optimizer(task)), {}
+        if self.run_dir is not None:
+            stack.enter_context(rewound(task, optimizer, self.run_dir))
+            identity = identity_of(task, train, optimizer)
+        total_steps = partial(limits.total_steps, train)
+        engine = TaskEngine(task, plan, strategy.device, optimizer, total_steps=total_steps, mesh=mesh)
+        stack.callback(engine.gradients.clear)
+        saver = self._saver(stack, strategy, engine, identity, train)
+        guard = self._guard(stack, engine, batches)
+
+        # All that is told of the run.
+        run = self._run = Run(task, optimizer, engine.plan, self.run_dir)
+        display = stack.enter_context(closing(Display(self.progress, parse_memory(self.memory), mesh.rank)))
+        journal = Journal(run, engine)
+        guard.on_change = journal.note_plan
+        hooks = strategy.hooks([*self._own_callbacks(task), journal, *self.callbacks])
+
+        loop = Loop(run, engine, guard, train, val, limits, hooks, display, meter, interrupts, saver)
+        run_info.position = loop.position
+        return loop, journal
+
+    def _resume_and_plan(self, stack: ExitStack, loop: Loop, journal: Journal, strategy: Strategy) -> Choice:
+        """Weights and optimizer come first, since a plan is sized around them. The rest of the state needs the plan."""
+        saved = loop.saver.resume() if loop.saver else None
+        steps, done = loop.limits.stated_steps(loop.train), saved["engine"]["steps"] if saved else 0
+        stack.enter_context(journal.recording(done, steps, loop.train.batch_size, parse_memory(self.memory)))
+        to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
+        with attached(loop.run.task):
+            choice = strategy.adopt(loop.guard, to_go, saved and saved["steward"])
+        if saved:
+            loop.load_state_dict(saved)
+            loop.display.say(f"Resuming from step {loop.run.steps}: {saved['path']}", always=True)
+        return choice
 
     def _evaluate(self, task: Task, strategy: Strategy, position: Position | None) -> dict[str, Any]:
         val, run_info = Validation(task, self.limit_val_batches), self._run_info(task)
@@ -287,17 +304,15 @@ class Trainer:
             raise PlanError(f"{plan} needs {plan.processes} devices, and the Trainer has devices={self.devices}.")
         return plan.processes
 
-    def _for_workers(self) -> "Trainer":
+    def _for_workers(self, task: Task) -> "Trainer":
         """With nothing of earlier runs, which would be sent along."""
+        ready_to_send(task)
         trainer = copy.copy(self)
         trainer._run, trainer._inputs = None, Inputs()
         return trainer
 
     def _strategy(self, context: RankContext, plan: Plan | None) -> Strategy:
         return DistributedStrategy(context.world.device, plan, context, parse_memory(self.memory), self.run_dir)
-
-    def _stops_early(self) -> bool:
-        return any(isinstance(callback, EarlyStopping) for callback in self.callbacks)
 
     def _saver(
         self, stack: ExitStack, strategy: Strategy, engine: TaskEngine, identity: dict[str, Any], train: Source
@@ -321,14 +336,10 @@ class Trainer:
         if self.run_dir is not None:
             yield MetricsLog(self.run_dir / METRICS)
         if has_adapters(task.model):
-            yield AdapterWatch()
+            yield UnusedAdapterCheck()
 
     def _run_info(self, task: Task) -> RunInfo:
-        return run_info_of(task, self.max_epochs, self.max_steps, self.limit_train_batches)
-
-    def _limits(self, task: Task, train: Source) -> Limits:
-        epochs, steps = run_length(task, self.max_epochs, self.max_steps)
-        return Limits(epochs, steps, batch_limit(self.limit_train_batches, train), self.validate_every)
+        return run_info_of(task, *run_length(task, self.max_epochs, self.max_steps), self.limit_train_batches)
 
 
 def _enter_device(

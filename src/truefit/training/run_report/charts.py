@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from truefit.training.axis import span, ticks
+from truefit.training.run_report.formatting import figure
 from truefit.training.run_report.history import Points
 from truefit.training.run_report.markup import Html, tag
-from truefit.training.run_report.words import figure
 
 _MOST_POINTS = 400
 _MOST_DOTS = 40

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from truefit.core.arguments import format_bytes
 from truefit.training.run_report.charts import Series, Timeline, chart
 from truefit.training.run_report.files import is_number
+from truefit.training.run_report.formatting import duration, figure
 from truefit.training.run_report.history import History, Points
 from truefit.training.run_report.markup import Html, section, table, tag
-from truefit.training.run_report.words import duration, figure
 
 _MOST_CHARTS = 12  # of terms, and of metrics
 _MARKS = {"restart": "resumed", "replan": "plan changed"}
@@ -100,15 +100,15 @@ def _tile(label: str, value: str, detail: str, share: float | None = None, *, ba
 
 
 def _timeline(history: History) -> Timeline:
-    stretches = history.stretches()
-    restarts = {first for _, first, _ in stretches if first}
-    changes = {plan["step"] for start, _, last in stretches for plan in start.plans[1:] if plan["step"] < last}
+    segments = history.segments()
+    restarts = {first for _, first, _ in segments if first}
+    changes = {plan["step"] for start, _, last in segments for plan in start.plans[1:] if plan["step"] < last}
     return Timeline(history.steps, {"restart": restarts, "replan": changes})
 
 
 def _budget(history: History) -> Series:
-    stretches = [(start.about["budget"], first, last) for start, first, last in history.stretches()]
-    return Series("budget", [(step, budget) for budget, *steps in stretches if budget for step in steps], "limit")
+    segments = [(start.about["budget"], first, last) for start, first, last in history.segments()]
+    return Series("budget", [(step, budget) for budget, *steps in segments if budget for step in steps], "limit")
 
 
 def _source_of_loss(history: History) -> str | None:

@@ -59,7 +59,7 @@ class History:
     def plans(self) -> list[Line]:
         return [plan for start in self.starts for plan in start.plans]
 
-    def stretches(self) -> list[tuple[Start, int, int]]:
+    def segments(self) -> list[tuple[Start, int, int]]:
         """Which start made the logged updates after one step, up to another."""
         found, last = [], self.steps
         for start in reversed(self.starts):
@@ -93,7 +93,7 @@ def read_history(folder: Path) -> History:
         if isinstance(metrics := row.get("validation"), dict):
             for name, value in _flat(metrics):
                 history.validations[name].append((step, value))
-    for start, first, last in history.stretches():
+    for start, first, last in history.segments():
         peaks = [peak for step, peak in history.figures["peak_memory"] if first < step <= last]
         start.peak = max([start.peak or 0, *peaks]) or None
     return history

@@ -12,9 +12,9 @@ from truefit.core.arguments import counted
 from truefit.core.errors import ConfigError
 from truefit.training.run_report import figures, record
 from truefit.training.run_report.files import JOURNAL
+from truefit.training.run_report.formatting import moment, outcome_badge
 from truefit.training.run_report.history import History, read_history
 from truefit.training.run_report.markup import Html, tag
-from truefit.training.run_report.words import moment, outcome_badge
 
 
 def write_report(run_dir: Path) -> Path:

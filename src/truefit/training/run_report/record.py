@@ -7,9 +7,9 @@ from truefit.core.arguments import counted, format_bytes
 from truefit.core.plan import describe
 from truefit.memory.footprint import LABELS
 from truefit.training.run_report.files import Line, plan_of
+from truefit.training.run_report.formatting import duration, moment, outcome_badge
 from truefit.training.run_report.history import History, Start
 from truefit.training.run_report.markup import Content, Html, badge, section, table, tag
-from truefit.training.run_report.words import duration, moment, outcome_badge
 
 _CHECKS = {
     "split": "A few rows give the same gradients whole and in unequal micro-batches",

@@ -21,7 +21,7 @@ from truefit.memory import gauge, heap
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.planner.forecast import is_surely_small
 from truefit.task import Task, attached
-from truefit.training.tuning.rehearsal import Rehearsal, rehearsal
+from truefit.training.tuning.dry_run import DryRun, dry_run
 
 _COPIES_WHILE_LOADING = 2  # the samples, and the batch made of them
 
@@ -78,9 +78,9 @@ class Trials:
         """Why the Task's batch size is out of memory, or None. Any other error is raised."""
         self.samples = None
         heap.release(self._device)
-        with rehearsal(task, self._plan, self._device, run_info) as played:
+        with dry_run(task, self._plan, self._device, run_info) as trial:
             try:
-                self.samples = self._train(played)
+                self.samples = self._train(trial)
                 return None
             except BudgetError as error:
                 return str(error)
@@ -92,8 +92,8 @@ class Trials:
             heap.release(self._device, collect=True)
             return cause
 
-    def _train(self, played: Rehearsal) -> int:
-        engine, source = played.engine, played.source
+    def _train(self, trial: DryRun) -> int:
+        engine, source = trial.engine, trial.source
         self._check_room_to_load(source)
         first = source.first()
         samples = first.samples or first.rows
@@ -104,20 +104,20 @@ class Trials:
             guard.watch(source)
             with attached(engine.task):
                 guard.choose(self._plan, self._steps)
-            with gauge.PeakMeter(self._device) as meter, closing(played.batches(full_only=True)) as batches:
+            with gauge.PeakMeter(self._device) as meter, closing(trial.batches(full_only=True)) as batches:
                 while engine.steps < self._steps:
-                    self._update(played, guard, next(batches))
+                    self._update(trial, guard, next(batches))
         if meter.peak > self._budget:
             raise BudgetError(f"It took {format_bytes(meter.peak)} of {format_bytes(self._budget)}.")
         return samples
 
-    def _update(self, played: Rehearsal, guard: BudgetGuard, batch: Batch) -> None:
-        with attached(played.engine.task), warnings.catch_warnings(action="ignore", category=TruefitWarning):
+    def _update(self, trial: DryRun, guard: BudgetGuard, batch: Batch) -> None:
+        with attached(trial.engine.task), warnings.catch_warnings(action="ignore", category=TruefitWarning):
             if guard.admit(batch):
                 raise BudgetError(f"A batch of {format_bytes(sum(batch.sizes))} would need a tighter plan.")
-        if played.engine.update(batch) is None:
-            played.skip()
-        played.engine.gradients.clear()
+        if trial.engine.update(batch) is None:
+            trial.skip()
+        trial.engine.gradients.clear()
 
     def _check_room_to_load(self, source: Source) -> None:
         """The forecast needs a batch to look at, and that alone may be too much."""

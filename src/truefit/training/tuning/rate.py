@@ -10,7 +10,7 @@ import numpy as np
 
 from truefit.core.arguments import positive_number, whole_number
 from truefit.core.errors import ConfigError, NonFiniteError
-from truefit.training.tuning.rehearsal import Rehearsal
+from truefit.training.tuning.dry_run import DryRun
 
 _SMOOTHING = 0.98
 
@@ -57,18 +57,16 @@ def rates_between(min_lr: Any, max_lr: Any, steps: Any, mode: Any) -> list[float
     return [low + share * (high - low) if mode == "linear" else low * (high / low) ** share for share in shares]
 
 
-def sweep(
-    played: Rehearsal, rates: Iterable[float], threshold: float | None, limit: int | None
-) -> dict[str, list[float]]:
+def sweep(trial: DryRun, rates: Iterable[float], threshold: float | None, limit: int | None) -> dict[str, list[float]]:
     """One update at each rate, in every parameter group, until the smoothed loss is `threshold` times its best."""
     results: dict[str, list[float]] = {"lr": [], "loss": []}
     average, best = 0.0, math.inf
-    with closing(played.batches(limit)) as batches:
+    with closing(trial.batches(limit)) as batches:
         for step, rate in enumerate(rates, 1):
-            for group in played.engine.optimizer.param_groups:
+            for group in trial.engine.optimizer.param_groups:
                 group["lr"] = rate
-            while (loss := _update(played, next(batches))) is None:
-                played.skip()
+            while (loss := _update(trial, next(batches))) is None:
+                trial.skip()
             average = _SMOOTHING * average + (1 - _SMOOTHING) * loss
             smoothed = average / (1 - _SMOOTHING**step)
             results["lr"].append(rate)
@@ -79,8 +77,8 @@ def sweep(
     return results
 
 
-def _update(played: Rehearsal, batch: Any) -> float | None:
-    engine = played.engine
+def _update(trial: DryRun, batch: Any) -> float | None:
+    engine = trial.engine
     try:
         loss = engine.update(batch)
     except NonFiniteError:  # a sweep is meant to go too far

@@ -18,9 +18,9 @@ from truefit.task import Task, attached
 from truefit.training.inputs import Inputs
 from truefit.training.limits import batch_limit
 from truefit.training.tuning.batch_size import Trials, check_mode, search, training_samples
-from truefit.training.tuning.holders import Holders
+from truefit.training.tuning.dry_run import dry_run
+from truefit.training.tuning.hyperparameter import Hyperparameter
 from truefit.training.tuning.rate import RateCurve, rates_between, sweep
-from truefit.training.tuning.rehearsal import rehearsal
 
 
 class _Trainer(Protocol):
@@ -74,11 +74,11 @@ class Tuner:
             )
         task = self._inputs.take(model, datamodule)
         datamodule = self._inputs.datamodule
-        holders = _size_holders(batch_arg_name, model, datamodule)
+        setting = _batch_size_of(batch_arg_name, model, datamodule)
         trials = Trials(plan, steps, parse_memory(trainer.memory), trainer.device)
 
         def resized(size: int) -> Task:
-            holders.write(size)
+            setting.write(size)
             return task if task is model else replace(task, **new_loaders(task.model, task.recipe, datamodule))
 
         def failure(size: int) -> str | None:
@@ -98,7 +98,7 @@ class Tuner:
                 (size,) = end.args
             self._inputs.task = resized(size)
         except BaseException:
-            holders.put_back()
+            setting.put_back()
             raise
         heap.release(trainer.device)
         self._say(f"The batch size is now {size}.")
@@ -128,23 +128,23 @@ class Tuner:
         threshold = early_stop_threshold
         threshold = None if threshold is None else positive_number("early_stop_threshold", threshold)
         task = self._inputs.take(model, datamodule)
-        holders = _rate_holders(task, self._inputs.datamodule) if flag("update_attr", update_attr) else None
+        setting = _rate_of(task, self._inputs.datamodule) if flag("update_attr", update_attr) else None
         with (
-            rehearsal(task, Plan() if plan is None else as_plan(plan), trainer.device, self._run_info(task)) as played,
-            played.engine.within(parse_memory(trainer.memory)) as guard,
+            dry_run(task, Plan() if plan is None else as_plan(plan), trainer.device, self._run_info(task)) as trial,
+            trial.engine.within(parse_memory(trainer.memory)) as guard,
         ):
-            limit = batch_limit(trainer.limit_train_batches, played.source) or None
-            guard.watch(played.source, limit)
+            limit = batch_limit(trainer.limit_train_batches, trial.source) or None
+            guard.watch(trial.source, limit)
             with attached(task):
                 self._say(guard.choose(plan, len(rates)).headline())
-            curve = RateCurve(mode, sweep(played, rates, threshold, limit))
-        if (rate := curve.suggestion()) is None and holders is not None:
-            warn(f"{curve} {holders.name} stays as it is.")
+            curve = RateCurve(mode, sweep(trial, rates, threshold, limit))
+        if (rate := curve.suggestion()) is None and setting is not None:
+            warn(f"{curve} {setting.name} stays as it is.")
         elif rate is None:
             self._say("The sweep has too few finite losses for a suggestion.")
-        elif holders is not None:
-            holders.write(rate)
-            self._say(f"{holders.name} is now {rate:.3g}.")
+        elif setting is not None:
+            setting.write(rate)
+            self._say(f"{setting.name} is now {rate:.3g}.")
         return curve
 
     def _say(self, message: str) -> None:
@@ -156,26 +156,26 @@ class _DataEnded(Exception):
     """Data of no stated length gave all its samples in one batch, and that batch trained."""
 
 
-def _size_holders(name: str, model: Any, datamodule: Any) -> Holders:
-    holders = Holders(name, model, datamodule)
-    if not holders:
+def _batch_size_of(name: str, model: Any, datamodule: Any) -> Hyperparameter:
+    setting = Hyperparameter(name, model, datamodule)
+    if not setting:
         raise ConfigError(
             f"Field {name} is not in the model, its hparams or the datamodule. Keep the batch size in such an "
             "attribute and build the loaders from it, or name it with batch_arg_name."
         )
-    if holders.is_doubled:
+    if setting.is_in_model_and_hparams:
         warn(
             f"Field `model.{name}` and `model.hparams.{name}` are mutually exclusive! "
             "Both are set to the size that is found. Keep one of them."
         )
-    return holders
+    return setting
 
 
-def _rate_holders(task: Task, datamodule: Any) -> Holders:
-    holders = Holders("lr", task.model, datamodule) or Holders("learning_rate", task.model, datamodule)
-    if not holders:
+def _rate_of(task: Task, datamodule: Any) -> Hyperparameter:
+    setting = Hyperparameter("lr", task.model, datamodule) or Hyperparameter("learning_rate", task.model, datamodule)
+    if not setting:
         raise ConfigError(
             "update_attr needs an attribute `lr` or `learning_rate` in the model or its hparams. "
             "Add one, or take the rate from .suggestion()."
         )
-    return holders
+    return setting

@@ -5,7 +5,7 @@ from truefit.core.errors import warn
 from truefit.training.run import Callback, Run
 
 
-class AdapterWatch(Callback):
+class UnusedAdapterCheck(Callback):
     """Code that reads a layer's weight by a route that `add` could not see would train without its adapter."""
 
     every_rank = True

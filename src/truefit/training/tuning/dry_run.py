@@ -27,7 +27,7 @@ from truefit.training.task_engine import TaskEngine
 _MOST_SKIPPED = 1000
 
 
-class Rehearsal:
+class DryRun:
     """An Engine with no scheduler, and the training batches, epoch after epoch."""
 
     def __init__(self, engine: TaskEngine, source: Source) -> None:
@@ -61,7 +61,7 @@ class Rehearsal:
 
 
 @contextmanager
-def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[Rehearsal]:
+def dry_run(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[DryRun]:
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a DiskCopy."""
     run_info = replace(run_info)
     with (
@@ -70,7 +70,7 @@ def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -
         following(task, run_info),
         ExitStack() as stack,
     ):
-        optimizer = follow(stack.enter_context(_optimizer_to_spend(task)))
+        optimizer = follow(stack.enter_context(_trial_optimizer(task)))
         engine = TaskEngine(task, plan, device, optimizer)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
@@ -79,9 +79,9 @@ def rehearsal(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -
         stack.callback(_put_back, weights, DiskCopy(weights))
         stack.callback(engine.gradients.clear)
         set_mode(optimizer, training=True)
-        played = Rehearsal(engine, stack.enter_context(closing(Source(task))))
-        run_info.position = played.position
-        yield played
+        trial = DryRun(engine, stack.enter_context(closing(Source(task))))
+        run_info.position = trial.position
+        yield trial
 
 
 def _put_back(weights: dict[str, Tensor], on_disk: DiskCopy) -> None:
@@ -90,7 +90,7 @@ def _put_back(weights: dict[str, Tensor], on_disk: DiskCopy) -> None:
 
 
 @contextmanager
-def _optimizer_to_spend(task: Task) -> Iterator[Optimizer]:
+def _trial_optimizer(task: Task) -> Iterator[Optimizer]:
     """A Task may hand back the user's own optimizer each time, whose state must stay as it is."""
     again, optimizer = optimizers_in(build_optimizer(task)), build_optimizer(task)
     users = [each for each in optimizers_in(optimizer) if each in again]

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 
-class Holders:
-    """Those of the model, its `hparams`, the datamodule and its `hparams` that have the attribute."""
+class Hyperparameter:
+    """An attribute, in whichever of the model, the datamodule and their `hparams` have it. False if none has."""
 
     def __init__(self, name: str, model: Any, datamodule: Any = None) -> None:
         self.name = name
         places = [place for owner in (model, datamodule) for place in (owner, getattr(owner, "hparams", None))]
-        self.is_doubled = all(self._has(place) for place in places[:2])
+        self.is_in_model_and_hparams = all(self._has(place) for place in places[:2])
         self._found = [(place, self._read(place)) for place in places if self._has(place)]
 
     def __bool__(self) -> bool:
