@@ -55,7 +55,14 @@ def centre(element):
 @pytest.mark.parametrize("width", [1280, 375])
 def test_it_shows_the_whole_run(opened, resumed, width):
     with opened(resumed, width) as page:
-        titles = ["Loss", "Validation accuracy", "Memory", "Learning rate", "Speed: time for an update"]
+        titles = [
+            "Loss",
+            "Validation accuracy",
+            "Gradient norm",
+            "Memory",
+            "Learning rate",
+            "Speed: time for an update",
+        ]
         assert page.locator("figure h2").all_inner_texts() == titles
         assert all(part in page.inner_text("header") for part in ("Finished", "211 parameters", "1 restart"))
         assert all(
