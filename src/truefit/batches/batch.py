@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Number
+from statistics import multimode
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ class Batch:
     samples: int | None = None
     # Where a micro-batch has lists of rows. Its length cannot tell: three rows may share a tuple such as (28, 28, 1).
     lists: frozenset[str] | None = None
+    is_borrowed: bool = False  # cut from a BorrowedBatch
 
     @cached_property
     def rows(self) -> int:
@@ -41,7 +44,7 @@ class Batch:
         if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
             return self.samples
         graphs = [batch.num_graphs for batch in pyg.graphs_in(self.data) if pyg.is_joined(batch)]
-        return next(iter([*graphs, *lengths]), self.samples or 1)
+        return next(iter([*graphs, *multimode(lengths)]), self.samples or 1)
 
     @cached_property
     def graph_sizes(self) -> GraphSizes | None:
@@ -64,7 +67,7 @@ class Batch:
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
         lists: set[str] = set()
         data = self._cut(self.data, rows if isinstance(rows, slice) else list(rows), "batch", lists)
-        return Batch(data, count, frozenset(lists))
+        return Batch(data, count, frozenset(lists), self.is_borrowed)
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or size >= self.rows:
@@ -90,10 +93,15 @@ class Batch:
 
     def on(self, device: torch.device) -> Any:
         """A copy of the data on the device. A step may change its input in place, and a batch may be run again."""
+        copies: dict[int, Tensor] = {}
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.clone() if leaf.device == device else upload(leaf, device)
+                if id(leaf) not in copies:  # a tensor that is there twice stays one
+                    copies[id(leaf)] = moved = leaf.clone() if leaf.device == device else upload(leaf, device)
+                    if moved.requires_grad:
+                        moved.retain_grad()
+                return copies[id(leaf)]
             if isinstance(leaf, np.ndarray):
                 return leaf.copy()
             if pyg.is_graph(leaf):
@@ -101,6 +109,10 @@ class Batch:
             return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
 
         return tree.map_leaves(move, self.data)
+
+    def for_one_pass(self, device: torch.device) -> AbstractContextManager["Batch"]:
+        """The batch for a step that runs once."""
+        return nullcontext(self)
 
     def map_python_rows(self, function: Callable[[int, Any], Any]) -> Any:
         """A micro-batch's data, with the function applied to each row's number and values in lists, and to arrays."""

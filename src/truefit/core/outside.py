@@ -31,7 +31,7 @@ class Outside:
     """That state as it is now. The walk goes through the user's code and objects, and stops at those of libraries.
 
     Attributes:
-        leaves: the tensors that it has met whose `.grad` a backward pass would add to.
+        tensors: those that it has met, with their names.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Outside:
     ) -> None:
         """`roots` have names. `skipped` are kept by the caller. `data` is entered whoever has defined its classes."""
         self._most = _MOST_ITEMS[thorough]
-        self.leaves: list[Tensor] = []
+        self.tensors: list[tuple[str, Tensor]] = []
         self._items: list[tuple[str, Any]] = []
         self._places: list[Place] = []
         self._tables: list[MutableMapping[str, Any]] = []
@@ -82,8 +82,7 @@ class Outside:
     def _enter(self, name: str, value: Any, anywhere: bool) -> Iterable[tuple[str, Any]]:
         if isinstance(value, Tensor | np.ndarray):
             self._places += [] if anywhere else places.array(name, value, self._most * _ELEMENTS_FOR_AN_ITEM)
-            if isinstance(value, Tensor) and value.requires_grad and (value.is_leaf or value.retains_grad):
-                self.leaves.append(value)
+            self.tensors += [(name, value)] if isinstance(value, Tensor) else []
         elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
             self._places += places.random_state(name, value)
         elif isinstance(value, types.FunctionType):

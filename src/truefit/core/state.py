@@ -183,7 +183,15 @@ class Snapshot:
         return cls(modules, device, attributes=True, weights=True, outside=outside_of(task, modules), logs=int(logs))
 
     def leaves(self) -> list[Tensor]:
-        return [leaf for outside in self.outside for leaf in outside.leaves]
+        """The tensors outside to whose `.grad` a backward pass would add."""
+        tensors = (tensor for outside in self.outside for _, tensor in outside.tensors)
+        return [tensor for tensor in tensors if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)]
+
+    def outside_name_of(self, tensors: Iterable[Tensor]) -> str | None:
+        """The name of one of them, or of a tensor with the same memory, if the state outside has any."""
+        storages = {id(tensor.untyped_storage()) for tensor in tensors}
+        own = (pair for outside in self.outside for pair in outside.tensors if storages and is_dense(pair[1]))
+        return next((name for name, tensor in own if id(tensor.untyped_storage()) in storages), None)
 
     def rebound_weight(self) -> str | None:
         changes = (place.change() for place in self._weights)

@@ -82,7 +82,7 @@ class Evaluator:
             totals.add(reading, formula)
         else:
             self.splitter.check_if_due(batch, micro_batches, None)
-            loss = self.splitter.method.forward(batch, micro_batches, totals)
+            loss = self.splitter.method.forward(batch, micro_batches, totals).loss
         totals.splitting = False
         totals.end_batch(batch, loss)
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,6 +26,24 @@ def no_gradient_error() -> ConfigError:
     )
 
 
+@dataclass
+class _Earlier:
+    """The gradient that a leaf had. While the leaf has it again, and is added to, `backup` keeps its values."""
+
+    name: str
+    gradient: Tensor | None
+    backup: Tensor | None = None
+
+    def show(self, leaf: Tensor) -> None:
+        if self.gradient is not None:
+            leaf.grad, self.backup = self.gradient, self.gradient.detach().clone()
+
+    def take_back(self) -> None:
+        if self.gradient is not None and self.backup is not None:
+            self.gradient.detach().copy_(self.backup)
+        self.backup = None
+
+
 class Gradients:
     """Those of every leaf that the loss reaches.
 
@@ -41,9 +60,12 @@ class Gradients:
                 if parameter not in known:
                     self.parameters[f"param_groups[{number}][{position}]"] = parameter
         self._known = set(map(id, self.parameters.values()))
+        self._own: dict[Tensor, _Earlier] = {}
         # Held weakly, since a step may make leaves of its own in each pass, as for a gradient penalty.
         self._others, self._wide = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._numbers, self._first_node = itertools.count(1), 0
+        self._silenced: ExitStack | None = None
+        self._shows_earlier = False
 
     @contextmanager
     def aside(self, *, then_add: bool, parameters: bool = False) -> Iterator[None]:
@@ -51,26 +73,64 @@ class Gradients:
 
         With `parameters`, so have those.
         """
-        own = [(parameter, parameter.grad) for parameter in self.parameters.values()] if parameters else []
-        for parameter, _ in own:
-            parameter.grad = None
-        outer = self._others, self._first_node
+        outer = self._own, self._others, self._first_node
+        self._own = {p: _Earlier(name, p.grad) for name, p in self.parameters.items()} if parameters else {}
         self._others, self._first_node = WeakIdKeyDictionary(), torch_private.next_node_number()
+        for parameter in self._own:
+            parameter.grad = None
         is_done = False
         try:
             yield
             is_done = then_add
         finally:
-            for leaf, earlier in [*own, *((leaf, earlier) for leaf, (_, earlier) in self._others.items())]:
-                leaf.grad = added(earlier, leaf.grad) if is_done else earlier
-            self._others, self._first_node = outer
+            for leaf, earlier in self._earlier():
+                if not is_done:
+                    earlier.take_back()
+                    leaf.grad = earlier.gradient
+                elif earlier.backup is None:
+                    leaf.grad = _added(earlier.gradient, leaf.grad)
+            self._own, self._others, self._first_node = outer
+            self._shows_earlier = False
+
+    def show_earlier(self) -> None:
+        """For a step that runs once: it finds `.grad` as a plain loop would leave it, and may read or clear that."""
+        self._shows_earlier = True
+        for leaf, earlier in self._earlier():
+            earlier.show(leaf)
+
+    @contextmanager
+    def hooks_silenced(self) -> Iterator[None]:
+        """A leaf's hooks are to see its whole gradient, once, and none of a micro-batch, a probe or a check."""
+        outer = self._silenced
+        try:
+            with ExitStack() as self._silenced:
+                silence_hooks(self._all() if self._mesh.size == 1 else (), self._silenced)
+                yield
+        finally:
+            self._silenced = outer
+
+    def call_hooks(self) -> None:
+        """Each gradient that was added up in silence arrives as from one backward pass."""
+        leaves = self._all() if self._mesh.size == 1 else ()
+        if hooked := {
+            t: t.grad for t in leaves if torch_private.gradient_hooks(t) and t.is_leaf and t.grad is not None
+        }:
+            for leaf in hooked:
+                leaf.grad = None
+                if earlier := self._own.get(leaf) or self._others.get(leaf):
+                    earlier.show(leaf)
+            torch.autograd.backward(list(hooked), list(hooked.values()))
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """On several ranks the leaves are those that the layout knows."""
         for leaf in leaves if self._mesh.size == 1 else ():
             if id(leaf) not in self._known and leaf not in self._others:
                 name = f"tensor {next(self._numbers)} outside the model, of shape {tuple(leaf.shape)}"
-                self._others[leaf], leaf.grad = (name, leaf.grad), None
+                self._others[leaf], leaf.grad = _Earlier(name, leaf.grad), None
+                if self._shows_earlier:
+                    self._others[leaf].show(leaf)
+                if self._silenced is not None:
+                    silence_hooks([leaf], self._silenced)
 
     def follow(self, outputs: Sequence[Tensor]) -> bool:
         """Includes the leaves under the outputs. True says that a backward pass must retain the graph.
@@ -84,7 +144,7 @@ class Gradients:
         return min(map(torch_private.node_number, nodes), default=math.inf) < self._first_node
 
     def others(self) -> dict[str, Tensor]:
-        return {name: leaf for leaf, (name, _) in self._others.items()} if self._others else {}
+        return {earlier.name: leaf for leaf, earlier in self._others.items()} if self._others else {}
 
     def named(self, *, once: bool = False) -> dict[str, Tensor]:
         """With `once`, a gradient that several ranks have is given by one of them."""
@@ -93,6 +153,9 @@ class Gradients:
 
     def clear(self) -> None:
         self._wide.clear()
+        self._shows_earlier = False
+        for _, earlier in self._earlier():
+            earlier.take_back()
         for leaf in self._all():
             leaf.grad = None
 
@@ -151,8 +214,18 @@ class Gradients:
     def _all(self) -> Iterable[Tensor]:
         return [*self.parameters.values(), *self._others] if self._others else self.parameters.values()
 
+    def _earlier(self) -> list[tuple[Tensor, _Earlier]]:
+        return [*self._own.items(), *(self._others.items() if self._others else ())]
 
-def added(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
+
+def silence_hooks(leaves: Iterable[Tensor], stack: ExitStack) -> None:
+    for leaf in leaves:
+        for table in torch_private.gradient_hooks(leaf) if leaf.is_leaf else ():
+            stack.callback(table.update, dict(table))
+            table.clear()
+
+
+def _added(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
     """As autograd adds to a gradient: in place, unless that is sparse."""
     if earlier is None or new is None:
         return new if earlier is None else earlier

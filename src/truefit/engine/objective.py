@@ -11,13 +11,14 @@ from torch import Tensor
 
 from truefit.batches.batch import Batch
 from truefit.batches.batch_dim import as_given
-from truefit.core import auxiliary
+from truefit.core import auxiliary, tree
 from truefit.core.devices import autocast, read_numbers
 from truefit.core.errors import ConfigError, DataError, Unsplittable
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
+from truefit.engine.gradients import nodes_under
 from truefit.engine.tracing.counts import Counts
 from truefit.engine.tracing.formula import Formula
-from truefit.engine.tracing.sites import Site
+from truefit.engine.tracing.sites import CallLog
 from truefit.engine.tracing.watch import Watch
 from truefit.integrations.pyg import structure as pyg
 from truefit.integrations.pyg import targets as graph_targets
@@ -64,7 +65,8 @@ class Objective:
     keep_output: bool = False
     strict: bool = True  # whether a `loss` is watched with nothing taken on trust
     mesh: Mesh = ONE_PROCESS
-    sites: set[Site] = field(default_factory=set)  # the torch calls that have been watched
+    calls: CallLog = field(default_factory=CallLog)  # those that have been watched
+    has_custom_nodes: bool = False
     keeps_logs: bool = False
     log_names: set[str] = field(default_factory=set)
     loss_dtype: torch.dtype | None = None
@@ -92,10 +94,10 @@ class Objective:
     ) -> tuple[Outcome, Formula]:
         """The same, and the formula of the loss. Unless `tolerant`, a model that is seen to mix rows is refused."""
         data = batch.on(self.device)
-        watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts)
+        watch = Watch(data, batch.rows, self.task.model, tolerant=tolerant, counts=counts, log=self.calls)
         with self.computing(), self.mesh.watched_by(watch), watch.active():
             outcome = self._run(data, watch, tolerant)
-        self.sites |= watch.sites
+        self._note_custom_nodes(outcome.total)
         formula = watch.formula(outcome.total, outcome.count, outcome.registered, outcome.logs, trust_total=trust_total)
         return outcome, formula
 
@@ -103,12 +105,13 @@ class Objective:
         """The model's output for a task with a `loss`, the Watch that saw it made, and any terms registered."""
         inputs, target = _pair(batch.data)
         inputs = Batch(inputs).on(self.device)
-        watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant)
+        watch = Watch(inputs, batch.rows, self.task.model, tolerant=tolerant, log=self.calls)
         with self.computing(), self.mesh.watched_by(watch), watch.active():
             with auxiliary.LossTerms(self.task.model) as terms:
                 output = self._output(self.pair((inputs, target))[0], watch, tolerant, batch.data)
             registered = auxiliary.added(terms)
-        self.sites |= watch.sites
+        self._note_custom_nodes(output)
+        watch.log = CallLog()  # it goes on to see the loss, which gets the whole batch
         return output, watch, None if registered is None else watch.formula_of_terms(registered)
 
     def loss_of(self, output: Any, target: Any) -> Tensor:
@@ -118,6 +121,10 @@ class Objective:
     def pair(self, data: Any) -> tuple[Any, Any]:
         """The input and the target, as the user's code takes them."""
         return as_given(_pair(data), self.task.batch_dim)
+
+    def _note_custom_nodes(self, results: Any) -> None:
+        if self.has_custom_nodes:
+            self.calls.note_custom_nodes(nodes_under(*tree.tensors(results)))
 
     def _run(self, data: Any, watch: Watch | None, tolerant: bool = True) -> Outcome:
         with auxiliary.LossTerms(self.task.model) as terms:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -116,7 +116,7 @@ class Runner:
         self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self.way = plan, WHOLE
         self.objective = Objective(self.task, self.device, plan.precision, mesh=self.mesh, keeps_logs=self.keeps_logs)
-        room = Room(self.device, self.budget, needs_grad_mode=plan.chunked_loss)
+        room = Room(self.device, self.budget)
         self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._kernels, room)
         self.splitter = Splitter(self.objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
@@ -142,28 +142,30 @@ class Runner:
         batch = self.mesh.whole(batch, compare=True) if check else batch
         scale = self.scale.value if plan.precision == "fp16" else 1.0
         by_calls = splitter.calls is not None and batch.is_split_by(plan)
-        with self._undone_on_failure() as start:
+        with self._undone_on_failure(batch) as start, ExitStack() as until_done:
             with self.mesh.installed(), self._kernels.applied(), self._or_a_slower_way():
                 micro_batches = [batch] if by_calls else self.mesh.split(batch, plan)
                 self._is_whole = len(micro_batches) == 1 and not by_calls
                 compiles = self._is_whole and (batch.samples or math.inf) >= self.batch_size
                 with torch.enable_grad(), self._compiler.applied(compiles), self._checkpointing.applied(audit=check):
                     if plan.trim and not self._is_whole:
-                        self._trimmed = self._trimmer.micro_batches(batch, gradients, scale, due=check)
+                        with gradients.hooks_silenced():
+                            self._trimmed = self._trimmer.micro_batches(batch, gradients, scale, due=check)
                     if len(micro_batches) == 1:
                         splitting = splitter.splitting_calls(batch.rows, plan.micro_batch or batch.rows)
                         with splitting if by_calls else nullcontext() as calls:
-                            plain = partial(self._plain_pass, scale, calls)
-                            logs = self.mesh.run(micro_batches[0], plain, backward=gradients.add)
+                            whole = until_done.enter_context(micro_batches[0].for_one_pass(self.device))
+                            logs = self.mesh.run(whole, partial(self._plain_pass, scale, calls), backward=gradients.add)
                             if logs and math.isnan(logs["loss"]) and self._has_no_target(micro_batches[0], start):
                                 logs = {}
                             gradients.finish()
                     else:
-                        if not self._trimmed:
-                            splitter.check_if_due(batch, micro_batches, gradients, scale)
-                        with splitter.accumulating(self._trimmed or micro_batches, start):
-                            logs = splitter.method.backward(batch, self._trimmed or micro_batches, gradients, scale)
-            self._finish(logs, start, scale)
+                        with gradients.hooks_silenced():
+                            if not self._trimmed:
+                                splitter.check_if_due(batch, micro_batches, gradients, scale)
+                            with splitter.accumulating(self._trimmed or micro_batches, start):
+                                logs = splitter.method.backward(batch, self._trimmed or micro_batches, gradients, scale)
+            self._finish(logs, start, scale, calls_hooks=len(micro_batches) > 1)
         return logs
 
     def step(self) -> None:
@@ -242,6 +244,8 @@ class Runner:
 
     def _plain_pass(self, scale: float, calls: SplitCalls | None, batch: Batch) -> Logs:
         """The user's step, and its `loss.backward()`."""
+        if scale == 1:
+            self.gradients.show_earlier()
         outcome = self.objective.run(batch)
         if calls is not None:
             self.splitter.require_a_split_call()
@@ -262,8 +266,8 @@ class Runner:
             yield
 
     @contextmanager
-    def _undone_on_failure(self) -> Iterator[Snapshot]:
-        start = self._snapshot()
+    def _undone_on_failure(self, batch: Batch) -> Iterator[Snapshot]:
+        start = self._snapshot(batch)
         self.gradients.include(start.leaves())
         self.gradients.clear()
         try:
@@ -291,7 +295,7 @@ class Runner:
         finally:
             self._trimmed = None
 
-    def _finish(self, logs: Logs, start: Snapshot, scale: float) -> None:
+    def _finish(self, logs: Logs, start: Snapshot, scale: float, *, calls_hooks: bool) -> None:
         if not self._is_whole:
             self.way = self.splitter.way
         if self.checked and not self._is_stateful:
@@ -303,6 +307,8 @@ class Runner:
         if not math.isfinite(logs["loss"]):
             raise self._not_finite(f"The loss is {logs['loss']}")
         self.gradients.multiply(1 / scale)
+        if calls_hooks:
+            self.gradients.call_hooks()
         self.grad_norm = self.gradients.norm()
         if name := self.gradients.first_not_finite(self.grad_norm):
             if self.plan.precision == "fp16" and self.scale.lower():
@@ -319,10 +325,10 @@ class Runner:
                 "together from micro-batches. Log only sums and means over the rows, as tensors."
             )
 
-    def _snapshot(self) -> Snapshot:
-        """Whole batches of a step that has been seen to change nothing are spared most of it."""
+    def _snapshot(self, batch: Batch) -> Snapshot:
+        """Under the Trainer, whole batches of a step that has been seen to change nothing are spared most of it."""
         thorough = self.checked or self._is_stateful or self.splitter.calls is not None
-        if not (thorough or self.plan.micro_batch or self.plan.limits_graphs):
+        if not (thorough or batch.is_borrowed or self.plan.micro_batch or self.plan.limits_graphs):
             return Snapshot(self._modules, self.device, recorder=self._recorder)
         outside = outside_of(self.task, self._modules, thorough=thorough)
         options: dict[str, Any] = {"attributes": True, "weights": thorough, "outside": outside, "logs": 1}

@@ -166,7 +166,7 @@ def trial(runner: Runner, *, validation: bool = False) -> Iterator[None]:
     modules = modules_of(runner.task)
     start = Snapshot.of(runner.task, runner.device)
     evaluated = list(roots_of(runner.task).values()) if validation else []
-    with runner.gradients.aside(then_add=False):
+    with runner.gradients.aside(then_add=False), runner.gradients.hooks_silenced():
         runner.gradients.include(start.leaves())
         try:
             with modes_tried(modules, evaluated, training=False), warnings.catch_warnings(action="ignore"):

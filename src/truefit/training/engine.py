@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
 from truefit.batches.batch_dim import BatchDim, rows_first
+from truefit.batches.borrowed import BorrowedBatch
 from truefit.core import tree
 from truefit.core.arguments import parse_memory, positive_number
 from truefit.core.devices import PRECISIONS
@@ -24,6 +25,7 @@ from truefit.core.placement import device_of
 from truefit.core.plan import Plan, as_plan
 from truefit.core.randomness import CPU
 from truefit.core.state import lazy_parameter, modules_of
+from truefit.engine.gradients import Gradients
 from truefit.engine.runner import Runner, retry
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.task import Task
@@ -102,14 +104,15 @@ class Engine:
         """Clips the gradients of the model and the optimizer by their global norm, steps, and clears them."""
         if self._optimizer is None:
             raise ConfigError("engine.step has no optimizer. Give the Engine optimizer=..., or step your own.")
-        runner = self._runner or self._new_runner(Plan())
-        self._apply(runner, None if clip_norm is None else positive_number("clip_norm", clip_norm))
-        runner.gradients.clear()
+        runner = self._new_runner(Plan()) if self._runner is None else self._runner
+        gradients = Gradients(self._task.model, self._optimizer)  # a group may have been added since `backward`
+        self._apply(runner, gradients, None if clip_norm is None else positive_number("clip_norm", clip_norm))
+        gradients.clear()
 
-    def _apply(self, runner: Runner, clip_norm: float | None) -> None:
+    def _apply(self, runner: Runner, gradients: Gradients, clip_norm: float | None) -> None:
         try:
             if clip_norm is not None:
-                runner.gradients.clip(clip_norm)
+                gradients.clip(clip_norm)
             runner.step()
         except Exception as error:
             if not is_out_of_memory(error):
@@ -124,9 +127,10 @@ class Engine:
         """Meets the user's loop as it stands: its gradients so far, its autocast, and any graph behind the batch."""
         sources = {id(tensor): tensor for tensor in tree.tensors(data) if tensor.requires_grad}
         leaves = {key: tensor.detach().requires_grad_() for key, tensor in sources.items()}
-        data = tree.map_tensors(lambda tensor: leaves.get(id(tensor), tensor), data) if sources else data
+        detached = tree.map_tensors(lambda tensor: leaves.get(id(tensor), tensor), data) if sources else data
         with torch.enable_grad():
-            batch = Batch(rows_first(data, self._task.batch_dim))
+            dims = self._task.batch_dim
+            batch = BorrowedBatch(rows_first(detached, dims), original=rows_first(data, dims))
         runner, guard = self._runner, self._guard = self._for_this_state()
         runner.steps, gradients = self._calls, runner.gradients
         with _outside_autocast(runner.device), gradients.aside(then_add=True, parameters=True):

@@ -63,7 +63,7 @@ class TaskEngine(Engine):
 
     def apply(self) -> None:
         """Clips the gradient, and steps the optimizer and the scheduler. The gradient stays."""
-        self._apply(self.runner, self.task.clip_norm)
+        self._apply(self.runner, self.gradients, self.task.clip_norm)
         self.runner.steps += 1
         self.schedule.after_update()
 

@@ -89,8 +89,8 @@ class Accumulation(Method):
             raise Unsplittable("the same rows gave other denominators when they were run again", _USE_GLOBAL_GENERATORS)
         return solution.numbers()
 
-    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
-        return self._solve(micro_batches, observe).loss
+    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
+        return self._solve(micro_batches, observe)
 
     def growth_of(self, formula: Formula) -> dict[int, set[Growth]]:
         if formula.signature in self._growth:
@@ -279,7 +279,7 @@ class MeanOfLosses(Method):
         gradients.finish()
         return {"loss": sum(totals) / batch.rows}
 
-    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
+    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
         def visit(micro_batch: Batch) -> tuple[Any, float]:
             outcome = self.objective.run(micro_batch)
             return observe.read(outcome), outcome.loss().item() * micro_batch.rows
@@ -290,7 +290,7 @@ class MeanOfLosses(Method):
 
         totals: list[float] = []
         self.objective.mesh.run_each(micro_batches, visit, collect, tolerant=True)
-        return sum(totals) / batch.rows
+        return Solution(sum(totals) / batch.rows, {})
 
 
 _USE_LOSS = "If the model keeps rows apart, pass the loss as loss=...: any loss(output, target) can be split."

@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from truefit.core.failures import is_out_of_memory, unless_out_of_memory
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot, is_dense, reached_by, weights_guarded
 from truefit.engine.device_asserts import checked_on_host
-from truefit.engine.gradients import nodes_under
+from truefit.engine.gradients import nodes_under, silence_hooks
 from truefit.engine.microbatch.call_parts import Arguments, Dims, joined, tensors_in
 from truefit.engine.microbatch.masks import Draw
 from truefit.engine.microbatch.self_check import BOOST, errors_between, projection, sketch_of
@@ -137,7 +137,9 @@ class CallStudy:
                     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
                     seed = torch.full_like(loss, 1 if torch.float16 in quiet.dtypes else BOOST)
                     # What the call closes over may be part of the step's graph.
-                    each = zip(leaves, torch.autograd.grad(loss, leaves, seed, retain_graph=True), strict=True)
+                    with ExitStack() as stack:
+                        silence_hooks(leaves, stack)
+                        each = zip(leaves, torch.autograd.grad(loss, leaves, seed, retain_graph=True), strict=True)
                     gradients = {str(id(leaf)): sketch_of(gradient) for leaf, gradient in each}
                     del nodes, each
                 sketches.append((found, gradients))
@@ -153,22 +155,25 @@ class CallStudy:
         """The first and the last micro-batch must give what they give among as many rows as fit."""
         if (rows := min(total, found.rows_that_fit(self._room, self._size))) <= self._size:
             return
-        quiet, many, few = Quiet(), Sites(with_numbers=True), Sites(with_numbers=True)
-        with unless_out_of_memory(), self._trial(), found.forward_only(self._room), quiet:
+        quiet, many, few = Quiet(), Sites(), Sites()
+        with unless_out_of_memory(), self._trial(), found.forward_only(), quiet:
             tensors = self._arguments.sample(cut.dims, 0, rows)
             with many:
                 whole = self._call(tensors)
+            many.log.note_custom_nodes(nodes_under(*tensors_in(whole)))
             for start, count in ((0, min(self._size, 2)), (rows - self._size, self._size)):
                 tensors = self._arguments.sample(cut.dims, start, count)
                 with few:
-                    part = joined([self._call(tensors)], cut.output_dims, cut.output_ndims)
+                    part = self._call(tensors)
+                few.log.note_custom_nodes(nodes_under(*tensors_in(part)))
+                part = joined([part], cut.output_dims, cut.output_ndims)
                 for expected, result, dim in zip(tensors_in(whole), tensors_in(part), cut.output_dims, strict=True):
                     each = 0 if dim is None else expected.shape[dim] // rows
                     expected = expected if dim is None else expected.narrow(dim, start * each, count * each)
                     errors = errors_between(*({"result": sketch_of(t.detach())} for t in (expected, result)))
                     if not errors["result"] <= rounding.tolerance(rounding.coarsest_epsilon(quiet.dtypes)):
                         raise _Whole
-            if first_different(many.seen, few.seen) or few.first_other_number(many):
+            if first_different(many.log.sites, few.log.sites) or few.log.first_other_number(many.log):
                 raise _Whole
 
     def _in_parts(self, cut: Cut, tensors: Sequence[Tensor], sizes: list[int]) -> Any:

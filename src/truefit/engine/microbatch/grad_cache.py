@@ -19,7 +19,7 @@ from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.microbatch.registered import RegisteredTerms
 from truefit.engine.microbatch.self_check import projection
 from truefit.engine.objective import Objective, Outcome
-from truefit.engine.tracing.formula import Formula, has_no_target
+from truefit.engine.tracing.formula import Formula, Solution, has_no_target
 from truefit.engine.tracing.watch import Watch
 
 T = TypeVar("T")
@@ -105,12 +105,12 @@ class GradCache(Method):
         buffers.restore()
         return {"loss": loss}
 
-    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
+    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
         loss, seen = self._first_pass(
             batch, micro_batches, lambda outcome, _, formula: (observe.read(outcome), formula)
         )
         observe.add(*seen)
-        return loss
+        return Solution(loss, {})
 
     def _run(self, micro_batch: Batch) -> tuple[Any, Watch, Formula | None]:
         return self.objective.watch_model(micro_batch, tolerant=self.tolerant)

@@ -15,7 +15,7 @@ from truefit.distributed.mesh import Retry, StageDone
 from truefit.engine.gradients import Gradients
 from truefit.engine.microbatch.masks import Noise
 from truefit.engine.objective import Objective, Outcome
-from truefit.engine.tracing.formula import Formula
+from truefit.engine.tracing.formula import Formula, Solution
 
 Logs = dict[str, float]  # "loss" and what the step logs, or nothing if the batch has no target
 
@@ -53,8 +53,8 @@ class Method(ABC):
         """Leaves `scale` × the whole batch's gradient."""
 
     @abstractmethod
-    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
-        """The whole batch's loss alone."""
+    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
+        """The whole batch's loss, with no backward pass."""
 
     def for_check(self) -> Self:
         """The method as the Engine's check should run it, on a few rows."""

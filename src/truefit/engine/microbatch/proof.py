@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.batches.borrowed import watch_writes
 from truefit.core import rounding, tree
 from truefit.core.errors import Unsplittable
 from truefit.core.failures import unless_out_of_memory
@@ -18,12 +19,14 @@ from truefit.core.state import Snapshot, weights_guarded
 from truefit.distributed.mesh import Mesh
 from truefit.engine.microbatch.marks import Kind
 from truefit.engine.microbatch.masks import Draw
-from truefit.engine.microbatch.method import Method, Observer
+from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.microbatch.study import Prepared, Room, Study, Subject, study
 from truefit.engine.quiet import Quiet
-from truefit.engine.tracing.sites import Site, Sites, first_different
+from truefit.engine.tracing.formula import Formula, Solution, Tally
+from truefit.engine.tracing.sites import CallLog, Site, first_different
 
 _FEW_ROWS = 2
+_WEIGHTS_ROUNDING = 1e-3  # a weight may be a difference of sums
 _OTHER_NOISE = "it draws noise of which a micro-batch cannot be given its part"
 
 
@@ -75,36 +78,49 @@ def refuse_side_effects(start: Snapshot, mesh: Mesh, *, together: bool) -> None:
 
 
 def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: Room) -> None:
-    """Compares the loss of as many rows as fit with that of their micro-batches, for thresholds on their number."""
+    """Compares as many rows as fit with their micro-batches, for thresholds on their number."""
     method, mesh = method.for_check(), method.objective.mesh
     if (rows := min(batch.rows, *mesh.gather(proof.study.rows_that_fit(room, size)))) <= size:
         return
-    sample, quiet, sites = batch.take(slice(rows)), Quiet(), Sites(with_numbers=True)
+    sample, quiet, objective = batch.take(slice(rows)), Quiet(), method.objective
     first = min(size, _FEW_ROWS)  # or two large micro-batches might both be beyond a threshold
     micro_batches = [sample.take(slice(first)), *sample.take(slice(first, None)).split(size)]
 
-    def visit(sites: Sites, micro_batch: Batch) -> float:
-        data = micro_batch.on(method.objective.device)
-        with method.objective.computing(), sites:
-            outcome = method.objective.run_on(data)
-        return outcome.loss().item()
+    def as_a_whole(batch: Batch) -> tuple[Logs, Formula]:
+        outcome, formula = objective.watch(batch, tolerant=True)
+        return outcome.numbers(outcome.loss()), formula.detached()
 
     with unless_out_of_memory():
-        with _trial(method), proof.study.forward_only(room), quiet:
-            whole = mesh.run(sample, functools.partial(visit, sites))
+        many = objective.calls = CallLog()
+        with _trial(method), proof.study.forward_only(), quiet:
+            whole, formula = mesh.run(sample, as_a_whole)
         allowed = rounding.tolerance(max(mesh.gather(rounding.coarsest_epsilon(quiet.dtypes))))
-        method.objective.sites.clear()
-        with _trial(method), proof.study.forward_only(room), quiet:
+        few = objective.calls = CallLog()
+        with _trial(method), proof.study.forward_only(), quiet:
             split = method.forward(sample, micro_batches, Observer())
-        if mesh.size == 1 and (site := first_different(sites.seen, method.objective.sites)):
+        if mesh.size == 1 and (site := first_different(many.sites, few.sites)):
             raise Unsplittable(f"{site} runs for {rows} rows and not for a micro-batch, or the other way round")
-        if math.isfinite(whole) and split is not None and not abs(split - whole) <= allowed * (abs(whole) + 1e-2):
-            raise Unsplittable(f"on {rows} rows, the loss is {whole:.6g} whole and {split:.6g} in micro-batches")
-        if mesh.size == 1 and not method.tells_counts() and any(site.code and not site.trusted for site in sites.seen):
-            with _trial(method), proof.study.forward_only(room), quiet:
-                visit(few := Sites(with_numbers=True), micro_batches[0])
-            if site := few.first_other_number(sites):
-                raise Unsplittable(f"{site} computes with another number for {rows} rows than for {first}")
+        for name, value in split.numbers().items():
+            if math.isfinite(expected := whole.get(name, 0)) and not abs(value - expected) <= allowed * (
+                abs(expected) + 1e-2
+            ):
+                raise Unsplittable(
+                    f"on {rows} rows, the {name} is {expected:.6g} whole and {value:.6g} in micro-batches"
+                )
+        if mesh.size == 1 and (site := few.first_other_number(many)):
+            raise Unsplittable(f"{site} computes with another number for {rows} rows than for a micro-batch")
+        if split.signature == formula.signature and math.isfinite(whole["loss"]):
+            _compare_weights(formula, split, max(allowed, _WEIGHTS_ROUNDING), method)
+
+
+def _compare_weights(whole: Formula, split: Solution, allowed: float, method: Method) -> None:
+    """A term may count for nothing in the loss and still in the gradient, as `a - a.detach()` does."""
+    (tally := Tally()).add(whole)
+    with method.objective.computing():
+        expected = tally.solve(None).weights
+    for index in expected.keys() & split.weights.keys():
+        if rounding.norm(split.weights[index] - expected[index]) > allowed * rounding.norm(expected[index]) + 1e-12:
+            raise Unsplittable(f"on {whole.rows} rows, a term has another weight in the gradient than in micro-batches")
 
 
 def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callable[[Prepared], None]) -> None:
@@ -124,7 +140,11 @@ def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callab
             with objective.computing():
                 return tree.tensors(method.traced(data))
 
+        writes = watch_writes(data) if sample.is_borrowed else bool
+
         use(Prepared([(tensor, 0) for tensor in tree.tensors(data) if tensor.shape[:1] == (rows,)], run, listed))
+        if writes():
+            raise Unsplittable("the step writes to its batch, which the loop may read again")
 
     with _trial(method, together):
         objective.mesh.run(sample.take(slice(rows)), visit)
@@ -134,8 +154,10 @@ def _visit(method: Method, sample: Batch, together: bool, rows: int, use: Callab
 def _trial(method: Method, together: bool = True) -> Iterator[None]:
     start = Snapshot.of(method.objective.task, method.objective.device)
     try:
-        with weights_guarded(method.objective.task.model):
+        with weights_guarded(method.objective.task.model) as written:
             yield
+            if not together and (name := start.outside_name_of(written)):
+                raise Unsplittable(f"the step changes {name!r} in place, which outlives it")
             refuse_side_effects(start, method.objective.mesh, together=together)
     finally:
         start.restore()

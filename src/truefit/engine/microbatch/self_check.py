@@ -102,7 +102,7 @@ def check(
     with trial(left_by_parts):
         micro_batches = [trim(sample.take(rows)) for rows in (slice(cut), slice(cut, None))]
         if gradients is None:
-            logs, found = {}, sketches_of(method.forward(sample, micro_batches, Observer()), None, mesh)
+            logs, found = {}, sketches_of(method.forward(sample, micro_batches, Observer()).loss, None, mesh)
         else:
             logs = method.backward(sample, micro_batches, gradients, scale)
             found = sketches_of(logs.get("loss"), gradients, mesh)

@@ -27,7 +27,7 @@ from truefit.engine.microbatch.call_parts import Arguments, Dims, joined, tensor
 from truefit.engine.microbatch.call_study import CallStudy, Cut, has_effects, snapshot_of
 from truefit.engine.microbatch.masks import Masks, Noise
 from truefit.engine.microbatch.study import Room
-from truefit.engine.tracing.sites import Sites, first_new
+from truefit.engine.tracing.sites import NumberChanges, Sites, first_new
 
 
 class SplitCalls:
@@ -49,6 +49,7 @@ class SplitCalls:
         self._decided: dict[Hashable, Cut | None] = {}
         self._parameters: set[int] = set()
         self._unrepeatable: set[nn.Module] = set()
+        self._numbers = NumberChanges()
         self._replayed: nn.Module | None = None
         self._rows = self._size = self._depth = 0
         self._studying = self._audit = False
@@ -166,7 +167,7 @@ class SplitCalls:
         if cut.draws:
             self.masks = self.masks or Masks(self._room.for_masks())
             noise = Noise(self.masks, cut.draws, sizes)
-        call, outputs, sites = arguments.caller(forward), [], Sites()
+        call, outputs, sites = arguments.caller(forward), [], Sites(cut.sites)
         try:
             for number, tensors in enumerate(arguments.parts(cut.dims, sizes)):
                 with noise.of(number) if noise else nullcontext():
@@ -176,7 +177,8 @@ class SplitCalls:
                 if any(start.attributes.changed()):  # a later part might change it back
                     break
             with torch_private.function_modes_off():
-                is_known = not (first_new(sites.seen, cut.sites) or has_effects(start) or has_effects(given))
+                is_known = not (first_new(sites.log.sites, cut.sites) or has_effects(start) or has_effects(given))
+            is_known &= not self._numbers.call_for_a_check(sites.log, just_checked=kind in self._fresh)
             if is_known:
                 self.split.add(module)
                 return joined(outputs, cut.output_dims, cut.output_ndims)
@@ -189,7 +191,7 @@ class SplitCalls:
         if kind in self._fresh or kind not in self._cuts:
             self._cuts[kind] = None
         else:
-            del self._cuts[kind]
+            del self._cuts[kind], self._compared_at[kind]
         raise Retry
 
     def _inside(self, module: nn.Module, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:

@@ -1,7 +1,7 @@
 """Choosing how a Task's batches are split: the first way that is shown to be exact, or a refusal."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,11 +9,9 @@ import torch
 from truefit.batches.batch import Batch
 from truefit.core.errors import TruefitError, Unsplittable, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
-from truefit.core.outside import acts
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
-from truefit.core.torch_private import gradient_hooks
 from truefit.distributed.batch_norm import batch_norms
 from truefit.distributed.mesh import Retry
 from truefit.engine.gradients import Gradients
@@ -27,7 +25,7 @@ from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.study import HOST_DRAWS, Room
 from truefit.engine.microbatch.whole_counts import WholeCounts
 from truefit.engine.objective import Objective
-from truefit.engine.tracing.sites import first_new
+from truefit.engine.tracing.sites import CallLog, NewWrite, NumberChanges, first_new
 
 _MOST_ROWS = 5
 _FEWEST_FOR_UNEQUAL_PARTS = 3
@@ -53,6 +51,7 @@ class Splitter:
     def __init__(self, objective: Objective, plan: Plan, room: Room) -> None:
         self._objective, self._plan, self._room = objective, plan, room
         self._is_alone = plan.exact and plan.processes == 1
+        self._numbers = NumberChanges()
         self._start_over()
 
     def _start_over(self) -> None:
@@ -108,8 +107,6 @@ class Splitter:
         """Once, and again when a new line runs; on several ranks, at each check. Graphs are left to the Watch."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         mesh, model, training = self._objective.mesh, self._objective.task.model, gradients is not None
-        if self._is_alone and self._due and gradients is not None and (name := _hooked_leaf(gradients)):
-            raise Unsplittable(f"a hook changes the gradient of {name!r}, and would do so for each micro-batch")
         if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
             return
         if not self._is_alone and any(module.training for module in batch_norms(model)):
@@ -125,31 +122,36 @@ class Splitter:
                 self._check_rows = rows - 1
                 raise Retry from None
             self._proof_is_fresh, self._compared_rows = True, 0
+            self._objective.has_custom_nodes = self._proof.study.tracker.has_hooks
 
     @contextmanager
     def accumulating(self, micro_batches: list[Batch], start: Snapshot) -> Iterator[None]:
         """For the real passes. They get the whole batch's noise, and must do nothing that the proof has not seen."""
         proof, method = self._proof, self.method
-        self._objective.sites.clear()
+        calls = self._objective.calls = CallLog(proof.sites if proof is not None and self._is_alone else None)
+        masks = None
         if proof is not None and proof.draws and self._gives_masks:
             masks = Masks(self._room.for_masks())
             method.noise = Noise(masks, proof.draws, [micro_batch.rows for micro_batch in micro_batches])
-            try:
-                with masks.on():
-                    yield
-            finally:
-                method.noise = None
-            self.draws_alike = masks.faithful
-        else:
-            yield
-            self.draws_alike = not start.random.torch_draws_since()
+        try:
+            with suppress(NewWrite), masks.on() if masks else nullcontext():  # its line is among the new ones below
+                yield
+        finally:
+            method.noise = calls.known = None
+        draws_anew = self._note_draws(masks.faithful if masks else not start.random.torch_draws_since())
         if self._is_alone:
             refuse_side_effects(start, self._objective.mesh, together=False)
-        if self._is_alone and proof is not None and RandomState.capture().host_draws_since(start.random):
+        if not self._is_alone or proof is None:
+            return
+        if RandomState.capture().host_draws_since(start.random):
             raise Unsplittable(HOST_DRAWS)
-        if self._is_alone and proof is not None and (site := first_new(self._objective.sites, proof.sites)):
-            if self._proof_is_fresh:
-                raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
+        if (site := first_new(calls.sites, proof.sites)) and self._proof_is_fresh:
+            raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
+        if (
+            self._numbers.call_for_a_check(calls, just_checked=self._proof_is_fresh)
+            or site
+            or (draws_anew and not self._proof_is_fresh)
+        ):
             self._proof, self._due = None, True
             raise Retry
 
@@ -162,9 +164,17 @@ class Splitter:
         with self.calls.applied(rows, size):
             yield self.calls
         masks = self.calls.masks
-        self.draws_alike = not start.torch_draws_since() or (self._gives_masks and (masks is None or masks.faithful))
+        are_alike = not start.torch_draws_since() or (self._gives_masks and (masks is None or masks.faithful))
+        if self._note_draws(are_alike) and not self._due:
+            self.begin(check=True)
+            raise Retry
         self.checks += self._due
         self._due = False
+
+    def _note_draws(self, are_alike: bool) -> bool:
+        """True if they have just ceased to be the plain loop's, as when a dropout is switched on."""
+        were_alike, self.draws_alike = self.draws_alike, are_alike
+        return self._gives_masks and were_alike and not are_alike
 
     def require_a_split_call(self) -> None:
         """Refuses a plan that saves nothing."""
@@ -308,11 +318,6 @@ class Splitter:
         if batch.graph_sizes is not None:
             return [batch.take(run) for run in batch.graph_sizes.for_check(starts, rows, self._plan)]
         return [batch.take(slice(start, start + rows)) for start in starts]
-
-
-def _hooked_leaf(gradients: Gradients) -> str | None:
-    leaves = gradients.parameters | gradients.others()
-    return next((name for name, leaf in leaves.items() if any(map(acts, gradient_hooks(leaf)[0]))), None)
 
 
 def _on_fewer_rows(error: Exception) -> Unsplittable:

@@ -46,7 +46,7 @@ class Tracker(TorchDispatchMode):
         inconclusive: a mask that picked from too few rows to show what is done with several.
         draws: each random draw in order, or None for one that no micro-batch can be given its part of.
         sites: the torch functions that were called.
-        has_hooks: whether a gradient hook was registered.
+        has_hooks: whether a gradient hook was registered, or a custom backward of the user's met.
     """
 
     def __init__(
@@ -97,6 +97,7 @@ class Tracker(TorchDispatchMode):
             if isinstance(node, BackwardCFunction) and node not in self._followed:
                 self._followed.add(node)
                 if not is_trusted(torch_private.function_of(node).__module__):
+                    self.has_hooks = True
                     self._follow_gradient(tensor, partial(torch_private.run_node, node, number))
 
     def _follow_gradient(self, tensor: Tensor, function: Callable[[Tensor], Any]) -> None:
@@ -128,6 +129,8 @@ class Tracker(TorchDispatchMode):
                 self._site = site
                 if name in _READS:
                     self._note_read(args[0])
+                elif name == "grad" and function is not torch.autograd.grad and not (site.trusted or self._lenient):
+                    self.note(f"{site} reads a gradient, of which a micro-batch has only a part")
                 elif not site.trusted:
                     self._note_counting(name, self.read(args[0]), _cut_dims(name, args, kwargs), args[1:])
             if name == "register_hook":

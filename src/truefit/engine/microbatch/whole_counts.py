@@ -13,7 +13,7 @@ from truefit.engine.microbatch.accumulate import Accumulation
 from truefit.engine.microbatch.method import Logs, Observer
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.tracing.counts import Counts, add_up
-from truefit.engine.tracing.formula import Formula, Growth
+from truefit.engine.tracing.formula import Formula, Growth, Solution
 from truefit.engine.tracing.watch import inside
 
 
@@ -37,7 +37,7 @@ class WholeCounts(Accumulation):
         self._count(batch, micro_batches)
         return super().backward(batch, micro_batches, gradients, scale)
 
-    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> float | None:
+    def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
         self._count(batch, micro_batches)
         return super().forward(batch, micro_batches, _WithoutFormulas(observe))
 

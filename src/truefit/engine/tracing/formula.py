@@ -185,6 +185,7 @@ class Solution:
     loss: float | None
     weights: dict[int, Tensor]
     logs: dict[str, float] = field(default_factory=dict)
+    signature: Any = None
 
     def numbers(self) -> dict[str, float]:
         return {} if self.loss is None else {"loss": self.loss, **self.logs}
@@ -223,7 +224,10 @@ class Tally:
         """Refuses a Given that the micro-batches so far show to grow in no allowed way."""
         for index, series in self._givens.items():
             # Only the most specific explanation counts. If it fails, a weaker one that happens to fit is a guess.
-            if min(allowed[index], default=None) not in series.possible:
+            growth = min(allowed[index], default=None)
+            if growth is Growth.PER_ROW and Growth.SAME in allowed[index] and not series.is_zero:
+                raise Unsplittable("the loss uses a number that was 0 whenever it was studied", STATE_THE_COUNT)
+            if growth not in series.possible:
                 raise Unsplittable(
                     "the loss uses a value that changes from micro-batch to micro-batch, and is no sum over rows",
                     STATE_THE_COUNT,
@@ -258,7 +262,7 @@ class Tally:
                 return Solution(value, {}, logs)
             found = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
             weights = {index: weight for index, weight in zip(sources, found, strict=True) if weight is not None}
-        return Solution(value, {index: weight.detach() for index, weight in weights.items()}, logs)
+        return Solution(value, {index: weight.detach() for index, weight in weights.items()}, logs, self.signature)
 
     def _read(self, values: dict[int, Any]) -> tuple[float | None, dict[str, float]]:
         """The loss and the logs."""
@@ -321,6 +325,7 @@ class _Series:
     def __init__(self, first: Given, rows: int) -> None:
         self._first = first.value.detach() if isinstance(first.value, Tensor) else first.value
         self._number, self._first_rows, self._total = as_number(first.value), rows, 0.0
+        self.is_zero = True  # which fits every kind of growth, and so shows none
         self._differentiable = getattr(first.value, "requires_grad", False)
         self.possible = {Growth.SAME} if self._number is None else set(Growth)
         if not first.declared:
@@ -332,7 +337,7 @@ class _Series:
             if not isinstance(given.value, Tensor) or not identical(given.value.detach(), self._first):
                 self.possible.clear()
             return
-        self._total += number
+        self._total, self.is_zero = self._total + number, self.is_zero and number == 0
         holds = {
             Growth.COUNTED: number in formula.counts,
             Growth.DECLARED: True,

@@ -1,15 +1,20 @@
-"""Which line of whose code has called a torch function."""
+"""Which line of whose code has called a torch function, and with which Python numbers."""
 
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from truefit.core.torch_private import dropped_arguments
+from truefit.core.torch_private import dropped_arguments, function_of
 from truefit.engine.tracing.rows import plain_name
 
 # Their tests on a batch's values pick between equal computations, and their sorting routes rows. The checks test that.
@@ -19,6 +24,8 @@ _CHECKPOINT = "torch.utils.checkpoint."  # which looks at each tensor that is sa
 _OWN = ("core", "integrations", "batches", "distributed", "engine", "planner")
 _PASSED = ("torch.", "contextlib.", *(f"truefit.{layer}." for layer in _OWN))
 _ENTRIES = ("truefit.engine.objective.", "truefit.engine.microbatch.call_parts.")
+_NUMBERS = (int, float, bool, np.float64, np.float32)
+_MOST_NUMBERS = 64  # that are remembered of a line
 
 
 class Site(NamedTuple):
@@ -30,6 +37,9 @@ class Site(NamedTuple):
     def __str__(self) -> str:
         where = f" at {Path(self.code.co_filename).name}:{self.line}" if self.code else ""
         return f"`{self.function}`{where}"
+
+
+Number = tuple[Site, Any]
 
 
 def is_trusted(module: str) -> bool:
@@ -49,41 +59,100 @@ def site_of(function: str) -> Site:
     return Site(function, trusted=trusted)
 
 
-class Sites(TorchFunctionMode):
-    """Collects the calls that run inside it. One that no study has seen has not been shown to keep rows apart."""
+class NewWrite(Exception):
+    """A line that no study has seen is about to change a tensor in place, which could not be undone."""
 
-    def __init__(self, *, with_numbers: bool = False) -> None:
-        super().__init__()
-        self.seen: set[Site] = set()
-        self._numbers: set[tuple[Site, float, torch.Size]] = set()
-        self._with_numbers = with_numbers
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(site := site_of(plain_name(function)[0]))
-        result = function(*args, **(kwargs := {**(kwargs or {}), **dropped_arguments(function)}))
-        if self._with_numbers and site.code is not None and not site.trusted and _has_real_values(result):
-            numbers = [number for number in (*args, *kwargs.values()) if type(number) in (int, float)]
-            self._numbers |= {(site, number, result.shape) for number in numbers if number == number}
+class CallLog:
+    """The torch calls of some passes. What a study has shown holds for the same lines, with the same numbers.
+
+    Attributes:
+        numbers: the Python numbers with which the user's lines compute, each with the shape of a result.
+        known: if it is set, a write from any other line is stopped.
+    """
+
+    def __init__(self, known: set[Site] | None = None) -> None:
+        self.sites, self.known = set[Site](), known
+        self.numbers: dict[Number, torch.Size | None] = {}
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        name, in_place = plain_name(function)
+        self.sites.add(site := site_of(name))
+        if site.trusted or site.code is None:
+            return call()
+        if in_place and self.known is not None and site not in self.known:
+            raise NewWrite
+        result = call()
+        if name == "register_hook":
+            self._note(site, [cell.cell_contents for cell in getattr(args[1], "__closure__", None) or ()], None)
+        elif type(result) is Tensor and result.is_floating_point() and not result.is_nested:
+            self.numbers[site, "with a gradient" if result.requires_grad else "without"] = shape = result.shape
+            self._note(site, (*args, *kwargs.values()), shape)
         return result
 
-    def first_other_number(self, on_more_rows: "Sites") -> Site | None:
-        """A line that computes fewer rows with another Python number. That may change the gradient and not the loss."""
-        numbers = {(site, number) for site, number, _ in on_more_rows._numbers}
-        shapes = {(site, shape) for site, _, shape in on_more_rows._numbers}
+    def note_custom_nodes(self, nodes: Iterable[Any]) -> None:
+        """The numbers that the user's autograd.Functions have kept for their backward pass."""
+        for node in nodes:
+            if isinstance(node, BackwardCFunction) and not is_trusted(function_of(node).__module__):
+                backward = vars(function_of(node)).get("backward")
+                code = getattr(getattr(backward, "__func__", None), "__code__", None)
+                self._note(
+                    Site(function_of(node).__name__, code, code.co_firstlineno if code else 0),
+                    vars(node).values(),
+                    None,
+                )
+
+    def first_other_number(self, on_more_rows: "CallLog") -> Site | None:
+        """A line that computes fewer rows with another number. That may change the gradient and not the loss."""
+        shapes = {(site, shape) for (site, _), shape in on_more_rows.numbers.items() if shape is not None}
         others = {
-            site
-            for site, number, shape in self._numbers
-            if (site, number) not in numbers and (site, shape) not in shapes and not _is_a_size(number, shape)
+            key for key, shape in self.numbers.items() if (key[0], shape) not in shapes and not _is_size(key, shape)
         }
-        return first_new(others, set())
+        return first_new({site for site, _ in others - on_more_rows.numbers.keys()}, set())
+
+    def _note(self, site: Site, values: Iterable[Any], shape: torch.Size | None) -> None:
+        for value in values:
+            if type(value) in _NUMBERS and value == value:
+                self.numbers[site, value] = shape
 
 
-def _has_real_values(result: Any) -> bool:
-    return isinstance(result, Tensor) and result.is_floating_point() and not result.is_nested
+class Sites(TorchFunctionMode):
+    """Keeps a CallLog of what runs inside it."""
+
+    def __init__(self, known: set[Site] | None = None) -> None:
+        super().__init__()
+        self.log = CallLog(known)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {**(kwargs or {}), **dropped_arguments(function)}
+        return self.log.run(function, args, kwargs, partial(function, *args, **kwargs))
 
 
-def _is_a_size(number: float, shape: torch.Size) -> bool:
-    return isinstance(number, int) and number in shape
+class NumberChanges:
+    """A coefficient that leaves 0, or a rate of dropout, may uncover what no check could see until then."""
+
+    def __init__(self) -> None:
+        self._known: dict[Site, set[Any]] = {}
+        self._changes: Counter[Site] = Counter()
+
+    def call_for_a_check(self, log: CallLog, *, just_checked: bool) -> bool:
+        """At a line's first new number, and its second, fourth and so on, since a schedule brings one each time."""
+        new = [
+            key
+            for key, shape in log.numbers.items()
+            if key[1] not in self._known.get(key[0], ()) and not _is_size(key, shape)
+        ]
+        for site in (sites := {site for site, _ in new}):
+            if len(self._known.setdefault(site, set())) > _MOST_NUMBERS:
+                self._known[site] = {number for own, number in log.numbers if own == site}
+        for site, number in new:
+            self._known[site].add(number)
+        self._changes.update(() if just_checked else sites)
+        return not just_checked and any(self._changes[site].bit_count() == 1 for site in sites)
+
+
+def _is_size(key: Number, shape: torch.Size | None) -> bool:
+    return type(key[1]) is int and key[1] in (shape or ())
 
 
 def first_different(some: set[Site], others: set[Site]) -> Site | None:

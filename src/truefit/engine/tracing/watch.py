@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from truefit.engine.tracing import rows as rules
 from truefit.engine.tracing.counts import Counts
 from truefit.engine.tracing.formula import SLOT, Call, Formula, Given, Node, Reduction
 from truefit.engine.tracing.rows import Layout, Rows
-from truefit.engine.tracing.sites import Site, site_of
+from truefit.engine.tracing.sites import CallLog
 from truefit.integrations.pyg import structure as pyg
 
 _ESCAPES = frozenset(("item", "tolist", "numpy", "array", "__bool__", "__int__", "__float__", "__index__"))
@@ -46,12 +47,20 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         strict: whether a function that is not known to keep rows apart counts as mixing them.
-        sites: the torch calls that it has seen.
     """
 
-    def __init__(self, data: Any, rows: int, model: nn.Module, *, tolerant: bool, counts: Counts | None = None) -> None:
+    def __init__(
+        self,
+        data: Any,
+        rows: int,
+        model: nn.Module,
+        *,
+        tolerant: bool,
+        counts: Counts | None = None,
+        log: CallLog | None = None,
+    ) -> None:
         super().__init__()
-        self.strict, self.sites = False, set[Site]()
+        self.strict, self.log = False, log or CallLog()
         self._rows, self._model, self._tolerant = rows, model, tolerant
         self._marks: dict[int, tuple[weakref.ref[Tensor], Rows | _Scalar]] = {}
         self._branches: list[tuple[Node, bool]] = []
@@ -152,8 +161,10 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
+        return self.log.run(function, args, kwargs, partial(self._call, function, args, kwargs))
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, in_place = rules.plain_name(function)
-        self.sites.add(site_of(name))
         read = args[:1] if name in rules.READS_ONE else () if name in rules.READS_NONE else (*args, *kwargs.values())
         marked = [(tensor, mark) for tensor in _tensors(read) if (mark := self._read(tensor)) is not None]
         if not marked:
