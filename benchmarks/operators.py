@@ -1,4 +1,4 @@
-"""Runs the table of PyG operators through `op_harness` under several plans, and prints docs/operators.md's table.
+"""Runs the table of PyG operators through `op_harness` under several plans, and prints a table of the results.
 
     python benchmarks/operators.py results.jsonl [--columns recomputed bf16 compiled] [--seeds 1] [--minutes 25]
 

@@ -35,7 +35,7 @@ DAMAGES = {
 
 
 def reseal(folder, **changes):
-    """Writes a manifest by the rule in docs/checkpoint-format.md."""
+    """Writes a manifest by the rule in docs/formats.md."""
     fields = json.loads((folder / "manifest.json").read_text()) | changes
     del fields["checksum"]
     rest = json.dumps(fields)[1:]

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: written atomically, checked before use, and free of pickle. See docs/checkpoint-format.md."""
+"""Checkpoints on disk: written atomically, checked before use, and free of pickle. See docs/formats.md."""

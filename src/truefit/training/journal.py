@@ -1,4 +1,4 @@
-"""Writing `journal.jsonl`: a run's starts, plans, checks and ends. docs/report.md describes the format."""
+"""Writing `journal.jsonl`: a run's starts, plans, checks and ends. docs/formats.md describes the format."""
 
 import json
 import os
