@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What would take minutes is cut down. Nothing else on a page is changed, but for its budgets.
 SMALLER = {
     "max_epochs=300": "max_epochs=1",
+    "sequences(4096)": "sequences(64)",
     "replicas=4": "replicas=2",
     "devices=4": "devices=2",
     "(3, 3, 3, 3)": "(1, 1)",

@@ -16,6 +16,8 @@ def tiny_task():
 
 
 def names_for(page):
+    if page.stem == "tutorial":  # it must run as it is pasted
+        return {}
     task = tiny_task()
     common = {"torch": torch, "nn": nn, "F": F, "truefit": truefit, "Plan": truefit.Plan, "trainer": truefit.Trainer()}
     data = {"data": task.train_data, "train_data": task.train_data, "val_data": task.val_data}
@@ -28,9 +30,14 @@ def _adapters():
     return {"model": nn.Sequential(layers).double()}
 
 
-def _checkpoints():
-    truefit.Trainer(run_dir="runs/a").fit(tiny_task())
-    return {}
+def _own_loop():
+    model = mlp()
+    return {
+        "model": model,
+        "step": lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        "optimizer": torch.optim.AdamW(model.parameters()),
+        "loader": torch.utils.data.DataLoader(points(20), batch_size=10),
+    }
 
 
 def _resuming():
@@ -120,14 +127,14 @@ def _transformers():
 
 
 OF_PAGES = {
-    "README": _files_and_models,
+    "README": _own_loop,
     "adapters": _adapters,
-    "checkpoint-format": _checkpoints,
     "devices": _devices,
     "finders": _lightning,
     "finetuning": _files_and_models,
     "graphs": _graphs,
     "lightning": _lightning,
+    "own-loop": _own_loop,
     "pretraining": _pretraining,
     "resuming": _resuming,
     "testing": _testing,

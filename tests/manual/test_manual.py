@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its reference is complete."""
 
+import inspect
 import json
 import re
 
@@ -58,6 +59,13 @@ def test_the_reference_has_every_public_name():
     modules = [getattr(truefit, name) for name in dir(truefit) if name not in truefit.__all__]
     names = [name for module in (truefit, *modules) for name in module.__all__]
     assert [name for name in names if f"`{name}`" not in REFERENCE] == []
+
+
+@pytest.mark.parametrize("cls", [truefit.Task, truefit.Trainer, truefit.Engine, truefit.Plan])
+def test_the_reference_has_every_argument(cls):
+    section = REFERENCE.partition(f"## {cls.__name__}\n")[2].partition("\n## ")[0]
+    names = inspect.signature(cls).parameters.keys() - {"recipe"}  # which Task.of sets
+    assert [name for name in names if not re.search(rf"\b{name}\b", section)] == []
 
 
 def test_the_reference_has_every_command_with_its_options():
