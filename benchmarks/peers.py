@@ -96,7 +96,7 @@ def limit(name: str, text: str) -> dict:
     import races
     import torch
 
-    from truefit.engine.products import Products
+    from truefit.engine.levers.onednn import Products
     from truefit.memory.ledger import Ledger
 
     task, square = races.build(name, 1, text), torch.randn(2048, 2048)

@@ -12,8 +12,8 @@ from tests.engine.test_transformers import build, padded_task
 from tests.support import assert_same_state, fit, make_task, plain_loop, token_loss
 from truefit import Plan
 from truefit.core import torch_private
-from truefit.engine import products
-from truefit.engine.products import Products
+from truefit.engine.levers import onednn
+from truefit.engine.levers.onednn import Products
 
 pytestmark = pytest.mark.skipif(not torch_private.has_onednn_linear(), reason="this torch has no oneDNN")
 
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.skipif(not torch_private.has_onednn_linear(), reason="t
 def calls(monkeypatch):
     """The left matrices that oneDNN is given. Small ones count as large."""
     seen, real = [], torch_private.onednn_linear
-    monkeypatch.setattr(products, "_NARROWEST", 2)
-    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(onednn, "_NARROWEST", 2)
+    monkeypatch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 1)
     monkeypatch.setattr(torch_private, "onednn_linear", lambda *args: seen.append(args[0].shape) or real(*args))
     return seen
 

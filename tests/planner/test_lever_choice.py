@@ -14,10 +14,9 @@ from tests.planner.hungry import room_for
 from tests.support import assert_same_state, fit, make_task, plain_loop, points, sequences, tagger, token_loss
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
 from truefit.core import torch_private
-from truefit.engine import products
+from truefit.engine.levers.onednn import _shapes
 from truefit.planner import speed
 from truefit.planner.forecast import Forecast
-from truefit.planner.levers import compiling
 
 LONG = 10_000  # updates, which are still too few to compile for
 
@@ -80,7 +79,7 @@ def test_onednn_is_for_large_products_where_it_is_faster(blas, onednn, width, ch
         return slow
 
     def outside():
-        return 0 if products._shapes.get() else blas
+        return 0 if _shapes.get() else blas
 
     monkeypatch.setattr(torch_private, "onednn_linear", slowed(torch_private.onednn_linear, lambda: onednn))
     monkeypatch.setattr(torch.Tensor, "__matmul__", slowed(torch.matmul, outside))
@@ -171,7 +170,7 @@ class SlowUnlessCompiled(nn.Module):
 
 @pytest.fixture
 def compilable(monkeypatch):
-    monkeypatch.setattr(compiling, "_SECONDS_FOR_A_TIMING", 0)
+    monkeypatch.setattr("truefit.planner.bench._SECONDS_OF_UPDATES", 0)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # C++ takes seconds
     torch.manual_seed(0)
     return make_task(nn.Sequential(nn.Linear(4, 3), SlowUnlessCompiled()).double(), points(14))

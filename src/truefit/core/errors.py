@@ -36,23 +36,12 @@ class NeedsSplitCalls(PlanError):
     """A plan that was sized for accumulation has to be made again. Its message is the cause."""
 
 
-class CannotChunk(PlanError):
-    """The logits are used in a way that needs them to have existed."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
-
-    def __str__(self) -> str:
-        return f"The loss cannot be taken in chunks: {self.cause}. Leave chunked_loss out."
-
-
 class LeverFailed(PlanError):
     """The same plan without the field named `lever` may work."""
 
-    def __init__(self, message: str, lever: str) -> None:
-        super().__init__(message, lever)
-        self.message, self.lever = message, lever
+    def __init__(self, message: str, lever: str, cause: str = "") -> None:
+        super().__init__(message, lever, cause)
+        self.message, self.lever, self.cause = message, lever, cause
 
     def __str__(self) -> str:
         return self.message

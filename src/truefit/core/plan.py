@@ -2,23 +2,13 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from truefit.core.arguments import counted, flag, optional_whole_number, whole_number
 from truefit.core.errors import ConfigError
 
 _FORMAT = 1
-_SWITCHES = {
-    "compile": "compiled",
-    "trim": "padding trimmed",
-    "chunked_loss": "loss in chunks",
-    "channels_last": "channels last",
-    "im2col": "convolutions as matrix products",
-    "onednn": "products through oneDNN",
-    "fused": "fused optimizer",
-    "prefetch": "uploads overlapped on a GPU",
-}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,18 +51,18 @@ class Plan:
     replicas: int = 1
     shard: bool = False
     precision: str | None = None
-    compile: bool = False
+    compile: bool = field(default=False, metadata={"words": "compiled"})
     exact: bool = True
     heap: str | None = None
     heap_limit: int | None = None
     check_rows: int | None = None
-    trim: bool = False
-    channels_last: bool = False
-    fused: bool = False
-    im2col: bool = False
-    onednn: bool = False
-    chunked_loss: bool = False
-    prefetch: bool = False
+    trim: bool = field(default=False, metadata={"words": "padding trimmed"})
+    channels_last: bool = field(default=False, metadata={"words": "channels last"})
+    fused: bool = field(default=False, metadata={"words": "fused optimizer"})
+    im2col: bool = field(default=False, metadata={"words": "convolutions as matrix products"})
+    onednn: bool = field(default=False, metadata={"words": "products through oneDNN"})
+    chunked_loss: bool = field(default=False, metadata={"words": "loss in chunks"})
+    prefetch: bool = field(default=False, metadata={"words": "uploads overlapped on a GPU"})
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -93,7 +83,7 @@ class Plan:
             raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
         if self.heap not in (None, "pooled", "lean"):
             raise ConfigError(f'heap must be "pooled", "lean" or None, not {self.heap!r}.')
-        for name in ("shard", "exact", *_SWITCHES):
+        for name in (f.name for f in fields(self) if f.type is bool):
             flag(name, getattr(self, name))
         if self.trim and self.micro_batch is None:
             raise ConfigError("trim=True needs micro_batch, which says how large a micro-batch may be.")
@@ -170,7 +160,7 @@ def describe(plan: Plan) -> str:
         parts.append(f"activation checkpointing of {blocks}")
     if plan.precision:
         parts.append(plan.precision)
-    parts += [words for name, words in _SWITCHES.items() if getattr(plan, name)]
+    parts += [f.metadata["words"] for f in fields(plan) if f.metadata and getattr(plan, f.name)]
     if plan.heap:
         parts.append(f"{plan.heap} heap")
     return ", ".join(parts)

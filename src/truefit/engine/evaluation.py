@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from truefit.core.plan import Plan
 from truefit.core.protocols import roots_of
 from truefit.core.state import modes_kept, modules_of
 from truefit.distributed.mesh import Mesh, Retry
-from truefit.engine.kernels import Kernels
+from truefit.engine.levers import nested
+from truefit.engine.levers.lever import Lever
 from truefit.engine.logged import LoggedValidation
 from truefit.engine.metrics import Metrics
 from truefit.engine.microbatch.accumulate import Accumulation
@@ -28,11 +30,13 @@ from truefit.task import Task
 
 
 class Evaluator:
-    def __init__(self, task: Task, plan: Plan, device: torch.device, mesh: Mesh, kernels: Kernels, room: Room) -> None:
+    def __init__(
+        self, task: Task, plan: Plan, device: torch.device, mesh: Mesh, levers: list[Lever], room: Room
+    ) -> None:
         self._objective = Objective(task, device, plan.precision, keep_output=bool(task.metrics), mesh=mesh)
         # A loss that is not split is right for its batch whatever it does. Its formula only joins it to the others.
         self._whole = replace(self._objective, strict=False)
-        self._plan, self._kernels = plan, kernels
+        self._plan, self._levers = plan, levers
         self.splitter = Splitter(self._objective, plan, room)
         self._logged = (
             None if task.recipe is None else LoggedValidation(task.recipe, task.batch_dim, plan, device, mesh)
@@ -41,6 +45,9 @@ class Evaluator:
     def begin(self) -> None:
         """Before the first attempt at a validation."""
         self.splitter.begin(check=False)
+
+    def with_levers(self) -> AbstractContextManager[None]:
+        return nested([lever.validation_pass() for lever in self._levers])
 
     def run(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """One attempt. It leaves the modes and the model's generators as they were."""
@@ -54,9 +61,9 @@ class Evaluator:
             totals = _Totals(self._whole)
             try:
                 for number, batch in enumerate(batches):
-                    with self._kernels.for_validation():  # not while a batch is fetched, which may plan anew
+                    with self.with_levers():  # not while a batch is fetched, which may plan anew
                         self._add(batch if number else self._objective.mesh.whole(batch, compare=True), totals)
-                with self._kernels.for_validation():
+                with self.with_levers():
                     return totals.results()
             except Exception as error:
                 if not totals.splitting:

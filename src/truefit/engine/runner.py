@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -20,16 +20,16 @@ from truefit.core.structure import find_blocks
 from truefit.distributed.layout import stages_of_blocks
 from truefit.distributed.mesh import ONE_PROCESS, Mesh, Retry
 from truefit.distributed.optimizers import hooks_watched
-from truefit.engine import kernels
 from truefit.engine.activation_checkpoint import ActivationCheckpointing
-from truefit.engine.compiling import Compiler, modules_to_compile
+from truefit.engine.cudnn_dropout import cudnn_dropouts, reseeded
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
+from truefit.engine.levers import levers_of, nested
+from truefit.engine.levers.trim import Trimmer, cannot_trim, cause_of, may_be_from_trimming
 from truefit.engine.microbatch.method import Logs, Observer
 from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
-from truefit.engine.microbatch.trimming import CannotTrim, Trimmer, may_be_from_trimming
 from truefit.engine.objective import Objective
 from truefit.engine.scaling import LossScale
 from truefit.engine.tracing.formula import has_no_target
@@ -72,7 +72,7 @@ class Runner:
         plan: the one in use.
         steps: the updates made so far, which the Engine counts.
         checked: whether the last one was among those at which the split is checked.
-        batch_size: the samples in a full batch, if it has been told. A shorter one is not compiled.
+        batch_size: the samples in a full batch, if it has been told. A shorter one has no `whole_batch_pass`.
         budget: the bytes that its checks must stay within, if any have been stated. It counts from the next `use`.
         keeps_logs: False gives up a step's logs where they would need a slower way. It too counts from then.
         is_sized_for_accumulation: whether split calls, which take more memory, need another plan first.
@@ -104,20 +104,13 @@ class Runner:
             raise PlanError(
                 f"{plan} needs {plan.processes} processes, and this runs in one. Leave out its stages and replicas."
             )
-        if plan.trim and plan.processes > 1:
-            raise PlanError("trim=True cannot be combined with stages or replicas. Leave trim out.")
-        if plan.fused and not kernels.can_fuse(self.optimizer):
-            raise PlanError(
-                f"fused=True is for torch's own SGD, Adam and AdamW without foreach, and the optimizer is "
-                f"{type(self.optimizer).__name__}. Leave fused out."
-            )
-        self._kernels = kernels.Kernels(self.task, plan, self.device, sized=sized)
+        self._levers = [lever(self.task, plan, self.device, self.optimizer, sized) for lever in levers_of(plan)]
+        self._recurrent = cudnn_dropouts(self.task.model, self.device)
         self._checkpointing.choose(plan.recompute)
-        self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self.way = plan, WHOLE
         self.objective = Objective(self.task, self.device, plan.precision, mesh=self.mesh, keeps_logs=self.keeps_logs)
-        room = Room(self.device, self.budget, needs_grad_mode=plan.chunked_loss)
-        self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._kernels, room)
+        room = Room(self.device, self.budget, needs_grad_mode=any(lever.needs_grad_mode for lever in self._levers))
+        self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._levers, room)
         self.splitter = Splitter(self.objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
         self._first_step = self.steps + 1
@@ -143,11 +136,10 @@ class Runner:
         scale = self.scale.value if plan.precision == "fp16" else 1.0
         by_calls = splitter.calls is not None and batch.is_split_by(plan)
         with self._undone_on_failure() as start:
-            with self.mesh.installed(), self._kernels.applied(), self._or_a_slower_way():
+            with self.mesh.installed(), self._training_pass(), self._or_a_slower_way():
                 micro_batches = [batch] if by_calls else self.mesh.split(batch, plan)
                 self._is_whole = len(micro_batches) == 1 and not by_calls
-                compiles = self._is_whole and (batch.samples or math.inf) >= self.batch_size
-                with torch.enable_grad(), self._compiler.applied(compiles), self._checkpointing.applied(audit=check):
+                with torch.enable_grad(), self._whole_batch_pass(batch), self._checkpointing.applied(audit=check):
                     if plan.trim and not self._is_whole:
                         self._trimmed = self._trimmer.micro_batches(batch, gradients, scale, due=check)
                     if len(micro_batches) == 1:
@@ -167,12 +159,10 @@ class Runner:
         return logs
 
     def step(self) -> None:
-        """The optimizer's, with the kernels that the plan asks for."""
-        with hooks_watched(self.optimizer) if self.plan.is_spread else nullcontext():
-            if self.plan.fused:
-                kernels.fused_step(self.optimizer)
-            else:
-                self.optimizer.step()
+        """The optimizer's, with the plan's levers."""
+        contexts = [lever.optimizer_step() for lever in self._levers]
+        with nested([hooks_watched(self.optimizer), *contexts] if self.plan.is_spread else contexts):
+            self.optimizer.step()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         self.gradients.clear()
@@ -183,7 +173,7 @@ class Runner:
         """One micro-batch's passes, to measure them."""
         with (
             torch.set_grad_enabled(backward),
-            self._kernels.applied() if backward else self._kernels.for_validation(),
+            self._training_pass() if backward else self.evaluator.with_levers(),
             self._checkpointing.applied(audit=audit),
         ):
             outcome = (
@@ -256,9 +246,17 @@ class Runner:
                 (loss if scale == 1 else loss * scale).backward(retain_graph=self.gradients.follow([loss]))
         return outcome.numbers(loss)
 
+    def _training_pass(self) -> AbstractContextManager[None]:
+        contexts = [lever.training_pass() for lever in self._levers]
+        return nested([*contexts, reseeded(self._recurrent, self.device)] if self._recurrent else contexts)
+
+    def _whole_batch_pass(self, batch: Batch) -> AbstractContextManager[None]:
+        applies = self._levers and self._is_whole and (batch.samples or math.inf) >= self.batch_size
+        return nested([lever.whole_batch_pass() for lever in self._levers]) if applies else nullcontext()
+
     @contextmanager
     def _for_a_trial(self) -> Iterator[None]:
-        with torch.enable_grad(), self._kernels.applied(), self._checkpointing.applied(audit=False):
+        with torch.enable_grad(), self._training_pass(), self._checkpointing.applied(audit=False):
             yield
 
     @contextmanager
@@ -283,7 +281,7 @@ class Runner:
             if self._is_whole or isinstance(error, Retry):
                 raise
             if self._trimmed and may_be_from_trimming(error):
-                raise CannotTrim(getattr(error, "cause", f"the model fails on shorter rows ({error})")) from error
+                raise cannot_trim(cause_of(error)) from error
             self.splitter.recover(error)
             if self.splitter.calls is not None and self.is_sized_for_accumulation:
                 raise NeedsSplitCalls(self.splitter.way) from None

@@ -25,7 +25,7 @@ from truefit.data.source import Source
 from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.distributed.launch import TIMEOUT, on_ranks
 from truefit.distributed.rank_context import is_in_group, world_of_group
-from truefit.engine.kernels import cudnn_dropouts
+from truefit.engine.cudnn_dropout import cudnn_dropouts
 from truefit.engine.quiet import Quiet
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.memory import gauge, heap

@@ -1,6 +1,5 @@
 """Keeping a run inside its budget: the first Plan, and a tighter one whenever that proves too loose."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,16 +8,18 @@ from typing import Any
 
 from truefit.batches.batch import Batch
 from truefit.core.arguments import format_bytes
-from truefit.core.errors import BudgetError, CannotChunk, LeverFailed, NeedsSplitCalls, Unsplittable, warn
+from truefit.core.errors import BudgetError, LeverFailed, NeedsSplitCalls, Unsplittable, warn
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan, describe
 from truefit.core.state import untouched
 from truefit.data.source import Source
-from truefit.engine.microbatch.trimming import CannotTrim
+from truefit.engine.levers import LEVERS, levers_of
+from truefit.engine.levers.lever import Lever
 from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice
+from truefit.planner.fallback import Fallback
 from truefit.planner.forecast import Forecast, is_surely_small, workers_share
 from truefit.planner.planner import Planner
 from truefit.planner.shortfall import over_budget
@@ -45,12 +46,10 @@ class BudgetGuard:
         self._base = Plan(precision=runner.plan.precision, exact=runner.plan.exact)
         self._may_be_inexact = may_be_inexact
         self._sources: list[tuple[Source, int | None]] = []
-        self._search: tuple[Forecast, Planner] | None = None
+        self._planner: Planner | None = None
         self._trusted: list[BatchShape] = []  # batches that need no probe
         self._guarding, self._own_plan, self._needs_calls = True, True, False
-        self._refusal: Unsplittable | None = None
-        self._whole_rows = 0  # of the batches that the refusal is about
-        self._before_split: Plan | None = None
+        self._fallback = Fallback()
         self._given: Plan | None = None
         self._choice: Choice | None = None
         self._in_hand: Batch | None = None  # the only data, if no Source is watched
@@ -104,7 +103,7 @@ class BudgetGuard:
             except LeverFailed as error:  # as on a machine with no compiler
                 if plan is not None:
                     raise
-                self._adopt(_without(earlier, error.lever))
+                self._adopt(_lever_of(error).switched(earlier, False))
                 warn(f"The saved plan's {error.lever}=True does not work here. The run goes on without it.")
             return Choice(self._runner.plan, "It is the one that this run was using.")
         if plan is not None:
@@ -126,11 +125,11 @@ class BudgetGuard:
         """The same choice, unless the process has grown since it was made and it no longer fits."""
         choice = self._choice
         assert choice is not None
-        if not self.has_stated_budget or self._search is None:
+        if not self.has_stated_budget or self._planner is None:
             return choice
-        with self._planning() as (forecast, _):
-            forecast.take_stock(sum(self._in_hand.sizes) if self._in_hand else 0)
-            footprint = forecast.footprint(plan := self._runner.plan)
+        with self._planning() as planner:
+            planner.forecast.take_stock(sum(self._in_hand.sizes) if self._in_hand else 0)
+            footprint = planner.forecast.footprint(plan := self._runner.plan)
         if footprint is not None and footprint.bound <= self.budget + _SAME_RUNTIME * self.budget / 2:
             return replace(choice, footprint=footprint)
         self._trusted = []
@@ -168,7 +167,8 @@ class BudgetGuard:
             return False
         size = format_bytes(batch_shape.nbytes)
         cause = f"A batch of {size} is larger than any foreseen" if self._known() else "A plain loop does not fit"
-        with self._planning() as (forecast, planner):
+        with self._planning() as planner:
+            forecast = planner.forecast
             forecast.take_stock(sum(batch.sizes))
             if forecast.has_room_for(batch_shape, self._runner.plan):
                 self._trusted.append(batch_shape)
@@ -188,80 +188,76 @@ class BudgetGuard:
             return False
         if not isinstance(error, Unsplittable) and not self._runner.mesh.can_repeat_after(error):
             return False
-        ours = self._own_plan or self._before_split is not None
-        if isinstance(error, CannotTrim | CannotChunk | LeverFailed | NeedsSplitCalls):
+        if isinstance(error, LeverFailed | NeedsSplitCalls):
             return self._own_plan
         if isinstance(error, Unsplittable):
-            return ours and self._refusal is None
-        return is_out_of_memory(error) or self._may_be_from_a_lever(error)
+            return (self._own_plan or self._fallback.before_split is not None) and self._fallback.refusal is None
+        return is_out_of_memory(error) or self._lever_failure(error) is not None
 
     def recover(self, error: Exception) -> None:
         """Adopts a plan under which the batch that has failed may pass, or raises."""
         assert self._admitted is not None
-        plan, (rows, validation) = self._runner.plan, self._admitted
-        size = min(plan.micro_batch or rows, math.ceil(rows / plan.replicas))
+        rows, validation = self._admitted
         heap.release(self._runner.device, collect=True)
-        if self._may_be_from_a_lever(error):  # if it is not, the error comes again
-            first_line = str(error).strip().partition("\n")[0]
-            cause = f"the pass fails ({first_line})"
-            error = LeverFailed(cause, "compile") if plan.compile else CannotChunk(cause)
-        if isinstance(error, LeverFailed):
-            self._tighten(_without(plan, error.lever), f"The planner's {error.lever}=True no longer works")
-            return
-        if isinstance(error, CannotTrim):
-            self._tighten(replace(plan, trim=False), f"The padding can no longer be trimmed, since {error.cause},")
-            return
-        if isinstance(error, CannotChunk):
-            with self._planning() as (forecast, planner):
-                planner.may_chunk = False
-                self._survey(forecast)
-                choice = planner.choose(None)
-            self._tighten(choice.plan, f"The loss can no longer be taken in chunks, since {error.cause},", choice)
-            return
-        if isinstance(error, NeedsSplitCalls):
-            self._needs_calls = True
-            with self._planning() as (forecast, planner):
-                batch = self._survey(forecast)
-                assert batch is not None
-                planner.learn_method(batch, plan, calls=True)
-                choice = planner.choose(batch)
-            self._tighten(choice.plan, f"The batches take {error},", choice)
-            return
-        if isinstance(error, Unsplittable):
-            self._refusal, self._whole_rows = error, max([rows, *(s.batch_size or 0 for s, _ in self._sources[:1])])
-            if self._before_split is None:
-                with self._planning() as (forecast, planner):
-                    planner.refusal = error
-                    self._survey(forecast)
-                    choice = planner.choose(None)
-                self._tighten(choice.plan, f"The batches can no longer be split, since {error.cause}", choice)
-                return
-            plan = self._before_split
-        elif validation and size > self._whole_rows > 0:  # micro-batches as large as a training batch leave that whole
-            self._tighten(replace(plan, micro_batch=max(math.ceil(size / 2), self._whole_rows)), "Out of memory")
-            return
-        elif size > 1 and self._refusal is None:
-            self._before_split = self._before_split or plan
-            self._tighten(replace(plan, micro_batch=math.ceil(size / 2)), "Out of memory")
-            return
-        if plan.recompute is True:
-            whole = f" Batches stay whole, since {self._refusal.cause}." if self._refusal else ""
-            raise BudgetError(
-                f"Out of memory with {describe(plan)}, and there is no tighter plan.{whole} Use shorter or smaller "
-                "samples, train less of the model, or give it more memory."
-            ) from error
-        self._tighten(replace(plan, recompute=True), "Out of memory")
+        if failure := self._lever_failure(error):
+            self._give_up_lever(failure)
+        elif isinstance(error, NeedsSplitCalls):
+            self._plan_for_split_calls(error)
+        elif isinstance(error, Unsplittable):
+            self._give_up_splitting(error, rows)
+        else:
+            self._tighten(self._fallback.tighter(self._runner.plan, rows, validation, error), "Out of memory")
 
-    def _may_be_from_a_lever(self, error: Exception) -> bool:
-        """Two levers change what the user's code meets, and torch has no one way to say that it cannot bear that."""
-        plan = self._runner.plan
+    def _lever_failure(self, error: Exception) -> LeverFailed | None:
+        """Some levers change what the user's code meets, and torch has no one way to say that it cannot bear that."""
+        if isinstance(error, LeverFailed):
+            return error
+        suspects = [lever for lever in levers_of(self._runner.plan) if lever.fails_in_any_way]
         from_torch = type(error) in (RuntimeError, AssertionError) or type(error).__module__.startswith("torch.")
-        return self._own_plan and (plan.compile or plan.chunked_loss) and from_torch and not is_out_of_memory(error)
+        if not (self._own_plan and suspects and from_torch) or is_out_of_memory(error):
+            return None
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"the pass fails ({first_line})"
+        return LeverFailed(cause, suspects[-1].name, cause)  # if it is not that one, the error comes again
+
+    def _give_up_lever(self, failure: LeverFailed) -> None:
+        lever = _lever_of(failure)
+        cause = lever.given_up.format(name=lever.name, cause=failure.cause)
+        if not lever.saves_memory:
+            self._tighten(lever.switched(self._runner.plan, False), cause)
+            return
+        with self._planning() as planner:
+            planner.candidates.failed.add(lever.name)
+            self._survey(planner.forecast)
+            choice = planner.choose(None)
+        self._tighten(choice.plan, cause, choice)
+
+    def _plan_for_split_calls(self, need: NeedsSplitCalls) -> None:
+        self._needs_calls = True
+        with self._planning() as planner:
+            batch = self._survey(planner.forecast)
+            assert batch is not None
+            planner.candidates.learn_method(batch, self._runner.plan, calls=True)
+            choice = planner.choose(batch)
+        self._tighten(choice.plan, f"The batches take {need},", choice)
+
+    def _give_up_splitting(self, refusal: Unsplittable, rows: int) -> None:
+        fallback = self._fallback
+        fallback.refusal = refusal
+        fallback.whole_rows = max([rows, *(source.batch_size or 0 for source, _ in self._sources[:1])])
+        if fallback.before_split is not None:
+            self._tighten(fallback.recomputed(fallback.before_split, refusal), "Out of memory")
+            return
+        with self._planning() as planner:
+            planner.candidates.refusal = refusal
+            self._survey(planner.forecast)
+            choice = planner.choose(None)
+        self._tighten(choice.plan, f"The batches can no longer be split, since {refusal.cause}", choice)
 
     def _find(self, steps: int) -> Choice:
         started = time.monotonic()
-        with self._planning() as (forecast, planner):
-            choice = planner.choose(self._survey(forecast), steps, started=started)
+        with self._planning() as planner:
+            choice = planner.choose(self._survey(planner.forecast), steps, started=started)
         self._adopt(choice.plan)
         return choice
 
@@ -269,11 +265,12 @@ class BudgetGuard:
         """Adopts the user's plan, unless it would exceed a stated budget."""
         choice = Choice(plan, "It was given.")
         if self.has_stated_budget:
-            with self._planning() as (forecast, planner):
+            with self._planning() as planner:
+                forecast = planner.forecast
                 batch = self._survey(forecast)
                 lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
                 if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
-                    planner.learn_method(batch, plan)
+                    planner.candidates.learn_method(batch, plan)
                 if not forecast.fits(plan):
                     if not forecast.fits(lean):
                         raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
@@ -299,19 +296,18 @@ class BudgetGuard:
         ]
 
     @contextmanager
-    def _planning(self) -> Iterator[tuple[Forecast, Planner]]:
+    def _planning(self) -> Iterator[Planner]:
         runner = self._runner
         runner.gradients.clear()
         self._allocator.close()
         try:
             with untouched(runner.task, runner.device, train=False), self._allocator:
                 self._allocator.enter_context(self._capped())
-                if self._search is None:
-                    forecast = Forecast(
-                        runner, self.budget, [source for source, _ in self._sources], self._allocator.close
-                    )
-                    self._search = forecast, Planner(runner, forecast, self._base, may_be_inexact=self._may_be_inexact)
-                yield self._search
+                if self._planner is None:
+                    sources = [source for source, _ in self._sources]
+                    forecast = Forecast(runner, self.budget, sources, self._allocator.close)
+                    self._planner = Planner(runner, forecast, self._base, may_be_inexact=self._may_be_inexact)
+                yield self._planner
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -362,10 +358,9 @@ class BudgetGuard:
 
     def _adopt(self, plan: Plan) -> None:
         self._runner.use(plan, sized=self._own_plan or self.has_stated_budget)
-        planned = (
-            self._own_plan and self.has_stated_budget and self._search is not None and not self._search[0].split_calls
-        )
-        self._runner.is_sized_for_accumulation = planned and not self._needs_calls
+        planned = self._own_plan and self.has_stated_budget and not self._needs_calls
+        accumulates = self._planner is not None and not self._planner.forecast.split_calls
+        self._runner.is_sized_for_accumulation = planned and accumulates
         for source, _ in self._sources:
             if not source.validation:
                 source.follow(plan, self._runner.device)
@@ -378,7 +373,7 @@ class BudgetGuard:
 
     def _capped(self) -> AbstractContextManager[None]:
         on_host = self._runner.device.type == "cpu"
-        limits = [self.budget] if self.has_stated_budget or (on_host and self._search is not None) else []
+        limits = [self.budget] if self.has_stated_budget or (on_host and self._planner is not None) else []
         if on_host and self._runner.plan.heap_limit is not None:
             limits.append(self._runner.plan.heap_limit)
         if not limits:
@@ -388,9 +383,8 @@ class BudgetGuard:
         return heap.capped(self._runner.device, min(limits), workers)
 
     def _known(self) -> list[BatchShape]:
-        return [*self._trusted, *(self._search[0].batch_shapes if self._search else ())]
+        return [*self._trusted, *(self._planner.forecast.batch_shapes if self._planner else ())]
 
 
-def _without(plan: Plan, lever: str) -> Plan:
-    off: dict[str, Any] = {lever: False}
-    return replace(plan, **off)
+def _lever_of(failure: LeverFailed) -> type[Lever]:
+    return next(lever for lever in LEVERS if lever.name == failure.lever)

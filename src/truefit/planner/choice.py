@@ -7,29 +7,10 @@ from typing import Any
 from truefit.core.arguments import format_bytes
 from truefit.core.plan import Plan, describe
 from truefit.distributed.allocation import Allocation
+from truefit.engine.levers.bench import Option
 from truefit.memory.footprint import Footprint
 
 _USE_WORKERS = " prefetch starts no process: to load batches ahead, use a DataLoader with num_workers."
-
-
-@dataclass(frozen=True)
-class Option:
-    """`footprint` is None if the plan is too large even to be traced."""
-
-    plan: Plan
-    footprint: Footprint | None
-    fits: bool
-    seconds: float
-    measured: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "plan": json.loads(self.plan.to_json()),
-            "memory": self.footprint and self.footprint.total,
-            "fits": self.fits,
-            "seconds": self.seconds if self.footprint else None,
-            "measured": self.measured,
-        }
 
 
 @dataclass(frozen=True)
@@ -83,5 +64,15 @@ class Choice:
             "budget": self.budget,
             "memory": self.footprint and self.footprint.to_dict(),
             "allocation": self.allocation and self.allocation.to_list(),
-            "considered": [option.to_dict() for option in self.considered],
+            "considered": [_as_dict(option) for option in self.considered],
         }
+
+
+def _as_dict(option: Option) -> dict[str, Any]:
+    return {
+        "plan": json.loads(option.plan.to_json()),
+        "memory": option.footprint and option.footprint.total,
+        "fits": option.fits,
+        "seconds": option.seconds if option.footprint else None,
+        "measured": option.measured,
+    }

@@ -13,10 +13,9 @@ from truefit.core.plan import Plan
 from truefit.core.state import modules_of
 from truefit.core.torch_private import storages
 from truefit.data.source import Source
-from truefit.engine.kernels import chunks_validation
+from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.splitter import rows_to_check
 from truefit.engine.microbatch.study import Room
-from truefit.engine.products import Products, working_bytes
 from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
@@ -52,7 +51,7 @@ class Forecast:
     """Footprints of plans on the BatchShapes that it has been shown. Call it inside `untouched`.
 
     Attributes:
-        two_passes: whether a split batch has all its outputs in memory at once.
+        caches_gradients: whether a split batch has all its outputs in memory at once.
         split_calls: the modules whose calls are split, if the rest of the step runs on the whole batch.
     """
 
@@ -71,7 +70,6 @@ class Forecast:
         self._optimizer = optimizer_memory(runner.optimizer)
         self._weights = _resident_weights(modules_of(runner.task))
         self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad]
-        self._products = Products(runner.task.model) if self._device.type == "cpu" else None
         self._runtime: int | None = None
         self._also_held = 0
         self._row_sizes: set[tuple[float, ...]] = set()
@@ -131,15 +129,11 @@ class Forecast:
 
         `between_calls` leaves out what split calls allocate for themselves.
         """
-        probed = Plan(precision=plan.precision)
-        if not batch_shape.validation:
-            probed = replace(probed, recompute=plan.recompute, channels_last=plan.channels_last, im2col=plan.im2col)
-        if (
-            plan.chunked_loss
-            and not self.caches_gradients
-            and (not batch_shape.validation or chunks_validation(self._runner.task))
-        ):
-            probed = replace(probed, chunked_loss=True)
+        validation = batch_shape.validation
+        probed = Plan(precision=plan.precision, recompute=not validation and plan.recompute)
+        for lever in levers_of(plan):
+            if lever.is_probed(self._runner.task, validation=validation, caches_gradients=self.caches_gradients):
+                probed = lever.switched(probed)
         key = (batch_shape, repr(probed) + " between calls" * between_calls)
         self._prober.hidden = self.split_calls if between_calls else set()
         if batch_shape.graphs is not None:
@@ -172,7 +166,7 @@ class Forecast:
         ]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
         footprint = Footprint(
-            runtime=self._runtime_share() + self._kernels_to_come(plan),
+            runtime=self._runtime_share() + self._lasting_bytes(plan),
             weights=self._weights,
             gradients=round(peak.gradients),
             optimizer=round(max(self._optimizer.state, state_bytes(self._runner.optimizer)) * trained_share),
@@ -213,8 +207,8 @@ class Forecast:
             if (trace := self.trace(batch_shape, plan, count)) is None:
                 return None
             live, gradients = trace.live(), trace.gradients * trained_share
-            if plan.onednn and self._products and not batch_shape.validation:
-                live = live + working_bytes(trace)
+            if not batch_shape.validation:
+                live = live + sum(lever.pass_bytes(trace, self._device) for lever in levers_of(plan))
             if split:
                 gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
             if split and self.caches_gradients and (whole := self.trace(batch_shape, plan, rows)) is not None:
@@ -265,10 +259,9 @@ class Forecast:
             self._runtime = max(gauge.used(self._device) - known, 0)
         return self._runtime
 
-    def _kernels_to_come(self, plan: Plan) -> int:
-        if not plan.onednn or self._products is None:
-            return 0
-        return self._products.bytes_to_come(rows_are_alike=self.rows_are_alike and not plan.trim)
+    def _lasting_bytes(self, plan: Plan) -> int:
+        task, alike = self._runner.task, self.rows_are_alike
+        return sum(lever.lasting_bytes(task, plan, self._device, rows_are_alike=alike) for lever in levers_of(plan))
 
     def _room(self) -> float:
         heap.release(self._device)

@@ -21,6 +21,7 @@ from truefit.core.protocols import roots_of
 from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
 from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
+from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.call_parts import map_output
 from truefit.engine.runner import Runner, retry
 from truefit.integrations.pyg.sizes import NODES
@@ -152,7 +153,7 @@ class Prober:
         return None
 
     def _fake(self, runner: Runner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
-        if runner.plan.chunked_loss:  # the chunks depend on the labels' values
+        if not all(lever.can_be_faked for lever in levers_of(runner.plan)):
             return None
         try:
             return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)

@@ -22,6 +22,7 @@ from truefit.distributed.batch_norm import batch_norms
 from truefit.distributed.layout import Layout, in_running_order
 from truefit.distributed.local_weights import Originals
 from truefit.distributed.mesh import Retry
+from truefit.engine.levers.bench import Option
 from truefit.engine.microbatch.grad_cache import GradCache
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
@@ -29,7 +30,7 @@ from truefit.engine.objective import Objective
 from truefit.engine.runner import retry
 from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
-from truefit.planner.choice import Choice, Option
+from truefit.planner.choice import Choice
 from truefit.planner.rank_forecast import RankForecast
 from truefit.planner.routing import Streamed, find_route
 from truefit.planner.shortfall import over_budget, smallest_budget

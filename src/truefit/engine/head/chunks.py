@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truefit.core.errors import CannotChunk
+from truefit.core.errors import LeverFailed
 
 # Fewer positions would not repay reading the weight once more.
 _FEWEST_ON_A_CPU, _FEWEST_ELSEWHERE = 256, 1024
@@ -25,6 +25,11 @@ class Targets(NamedTuple):
     ignore_index: int
     smoothing: float
     reduction: str
+
+
+def cannot_chunk(cause: str) -> LeverFailed:
+    """The logits are used in a way that needs them to have existed."""
+    return LeverFailed(f"The loss cannot be taken in chunks: {cause}. Leave chunked_loss out.", "chunked_loss", cause)
 
 
 def cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, dtype: torch.dtype) -> Tensor:
@@ -55,7 +60,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise CannotChunk("the step takes a gradient of the loss's gradient")
+            raise cannot_chunk("the step takes a gradient of the loss's gradient")
         inputs, (targets, _, wanted) = ctx.saved_tensors, ctx.settings
         # They are scaled in place and given away, so a second backward pass finds them anew.
         gradients, ctx.gradients = ctx.gradients or _run(*inputs, *ctx.settings)[1:], None

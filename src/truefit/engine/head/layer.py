@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from truefit.core import torch_private
-from truefit.core.errors import CannotChunk
+from truefit.core.errors import LeverFailed
 from truefit.core.structure import find_blocks, forward_replaced
+from truefit.engine.head.chunks import cannot_chunk
 from truefit.engine.head.logits import Projection, Terms
 
 
@@ -62,10 +63,10 @@ def put_off(head: nn.Linear, *, training: bool, has_room: bool) -> Iterator[None
         with forward_replaced(head, forward):
             yield
     except Exception as error:
-        if terms.refusal is None or isinstance(error, CannotChunk):
+        if terms.refusal is None or (isinstance(error, LeverFailed) and error.lever == "chunked_loss"):
             raise
     if terms.refusal is not None:  # a script has wrapped it, or the step has caught it
-        raise CannotChunk(terms.refusal)
+        raise cannot_chunk(terms.refusal)
     for projection in list(calls):
         projection.make()
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truefit.core import torch_private, tree
-from truefit.core.errors import CannotChunk, warn
+from truefit.core.errors import warn
 from truefit.core.state import identical
 from truefit.engine.head import chunks
 from truefit.engine.tracing.rows import plain_name
@@ -57,7 +57,7 @@ class Terms:
 
     def refuse(self, cause: str) -> NoReturn:
         self.refusal = cause
-        raise CannotChunk(cause)
+        raise chunks.cannot_chunk(cause)
 
 
 class Projection:
@@ -164,7 +164,7 @@ class _Unmade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> Any:
-        raise CannotChunk("the logits go into a custom autograd.Function, a backward hook or a script")
+        raise chunks.cannot_chunk("the logits go into a custom autograd.Function, a backward hook or a script")
 
 
 def _put_off(function: Any, name: str, logits: Logits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -15,7 +15,7 @@ from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.core.structure import find_blocks
 from truefit.engine.activation_checkpoint import ActivationCheckpointing
-from truefit.engine.compiling import Compiler
+from truefit.engine.levers.compile import Compiler
 from truefit.testing.operators.subject import Subject
 from truefit.testing.operators.values import named_tensors, with_tensors
 

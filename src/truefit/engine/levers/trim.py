@@ -1,27 +1,67 @@
 """Micro-batches without their padding, for as long as the check shows that it changes nothing."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from truefit.batches.batch import Batch
 from truefit.batches.padding import Padding
 from truefit.core import tree
-from truefit.core.errors import PlanError, Unsplittable
+from truefit.core.errors import LeverFailed, Unsplittable
 from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan
 from truefit.engine.gradients import Gradients
+from truefit.engine.levers.bench import Bench, Option
+from truefit.engine.levers.lever import Lever
 from truefit.engine.microbatch.accumulate import Accumulation
 from truefit.engine.microbatch.self_check import check
 from truefit.engine.microbatch.splitter import Splitter
 
 _SPARE = 8  # positions of padding that a repeated check keeps, which makes it far cheaper than the first
 _MOST_SAMPLES = 6
+_WORTH_TRIMMING = 1.2
 
 
-class CannotTrim(PlanError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"The padding cannot be trimmed: {cause}. Leave trim out.")
-        self.cause = cause
+class Trim(Lever):
+    """It chooses the micro-batches, which no context can, so the Runner calls a `Trimmer` itself."""
+
+    name = "trim"
+    needs_one_process, probed = True, False
+    given_up = "The padding can no longer be trimmed, since {cause},"
+
+    @classmethod
+    def propose(cls, bench: Bench, best: Option) -> Option | None:
+        """By estimate, among all the splits that were searched."""
+        batch = bench.batch
+        if bench.forecast.runs_twice or (padding := Padding.of(batch)) is None:
+            return None
+
+        @cache
+        def cut(size: int) -> tuple[int, float]:
+            micro_batches = padding.micro_batches(batch, size)
+            return len(micro_batches), sum(sum(each.sizes) for each in micro_batches) / sum(batch.sizes)
+
+        found = []
+        for option in bench.options():
+            plan, size = option.plan, option.plan.micro_batch or batch.rows
+            if option.fits and plan.exact and plan.check_rows != 1 and size < batch.rows:
+                seconds = bench.reshaped_seconds(option, *cut(size))
+                found.append(replace(option, plan=cls.switched(plan), seconds=seconds, measured=False))
+        found.sort(key=lambda option: option.seconds)
+        fastest = next((option for option in found if bench.forecast.fits(option.plan)), None)
+        if fastest is None or fastest.seconds * _WORTH_TRIMMING > best.seconds:
+            return None
+        fastest = bench.faster(fastest, fastest.plan, 1)  # with its own footprint
+        return fastest if bench.can_trim(fastest.plan) else None
+
+
+def cannot_trim(cause: str) -> LeverFailed:
+    return LeverFailed(f"The padding cannot be trimmed: {cause}. Leave trim out.", Trim.name, cause)
+
+
+def cause_of(error: Exception) -> str:
+    return getattr(error, "cause", f"the model fails on shorter rows ({error})")
 
 
 def may_be_from_trimming(error: Exception) -> bool:
@@ -44,7 +84,7 @@ class Trimmer:
         """Checked micro-batches, or None if this batch is to be split as it is."""
         method, size = self._splitter.method, self._plan.micro_batch or batch.rows
         if type(method) is not Accumulation or method.tolerant or self._splitter.calls:
-            raise CannotTrim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
+            raise cannot_trim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
         widths = [tensor.shape[1] if tensor.ndim > 1 else 0 for tensor in tree.tensors(batch.data)]
         alike = len(widths) == len(self._widths)
         if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
@@ -69,11 +109,11 @@ class Trimmer:
         except Exception as error:
             if not may_be_from_trimming(error):
                 raise
-            cause = getattr(error, "cause", f"the model fails on shorter rows ({error})")
+            cause = cause_of(error)
         else:
             return False
         self._splitter.check_if_due(batch, batch.split(self._plan.micro_batch), gradients, scale)
-        raise CannotTrim(f"it changes the update: {cause.partition(', so the model')[0]}")
+        raise cannot_trim(f"it changes the update: {cause.partition(', so the model')[0]}")
 
     def _samples(self, batch: Batch, padding: Padding) -> Iterator[Batch]:
         """A few rows that have padding in every sequence, from the middle lengths on."""

@@ -8,26 +8,69 @@ and a resumed run therefore rounds as an unbroken one does.
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truefit.core import torch_private
+from truefit.core.plan import Plan
+from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
+from truefit.engine.levers.lever import Lever
 from truefit.memory.trace import Trace
+from truefit.task import Task
 
 _NARROWEST, _FEWEST_MULTIPLICATIONS = 64, 2**25  # below either, oneDNN's start costs more than it saves
-LEAST_FLOPS = 2 * _FEWEST_MULTIPLICATIONS
 _FINEST_STEP, _STEPS_IN_A_DOUBLING = 32, 8
 _KERNEL_BYTES, _KERNELS_KEPT = 700_000, 1024
 _COUNTS_OF_LIKE_ROWS, _COUNTS_OF_OTHER_ROWS = 8, 24
+_LEAST_SHARE = 0.2  # of an update, that large products are estimated to take
+_WORTH_A_TRIAL, _SIDE = 1.2, 512
 
 Shape = tuple[int, ...]  # a weight's two sides, the shorter first
 
 _shapes: ContextVar[frozenset[Shape]] = ContextVar("shapes", default=frozenset())
 _compiled: set[tuple[Shape, Shape, Shape]] = set()  # like oneDNN's own cache, one for the process
+
+
+class OneDnn(Lever):
+    name = "onednn"
+    takes_memory, probed = True, False
+
+    def prepare(self) -> None:
+        self._products = Products(self.task.model)
+
+    def training_pass(self) -> AbstractContextManager[None]:
+        return self._products.applied() if self.device.type == "cpu" else nullcontext()
+
+    @classmethod
+    def pass_bytes(cls, trace: Trace, device: torch.device) -> float:
+        """The padding: copies of two matrices, and spare rows in about half of what the pass keeps."""
+        padding = 2 * trace.size.max(initial=0) + trace.peak() / _STEPS_IN_A_DOUBLING / 2
+        return float(padding) if device.type == "cpu" else 0
+
+    @classmethod
+    def lasting_bytes(cls, task: Task, plan: Plan, device: torch.device, *, rows_are_alike: bool) -> int:
+        alike = rows_are_alike and not plan.trim
+        return Products(task.model).bytes_to_come(rows_are_alike=alike) if device.type == "cpu" else 0
+
+    @classmethod
+    def propose(cls, bench: Bench, best: Option) -> Option | None:
+        """Its kernels take memory, so the plan that is best with them may have smaller micro-batches."""
+        if bench.device.type != "cpu" or best.plan.precision or not Products(bench.task.model).shapes:
+            return None
+        matters = bench.product_seconds(best.plan, 2 * _FEWEST_MULTIPLICATIONS) > _LEAST_SHARE * best.seconds
+        if not (matters and bench.is_long(best) and bench.can_afford_timing(best)):
+            return None
+        found = bench.search_with(cls.name) if bench.succeeds(lambda: _is_faster_here(bench)) else None
+        if found is None or found.plan.check_rows != best.plan.check_rows:
+            return None
+        gain = bench.gain(replace(found, plan=cls.switched(found.plan, False)), found.plan)
+        gains = gain * best.seconds > WORTH_A_CHANGE * found.seconds
+        return replace(found, seconds=found.seconds / gain) if gains else None
 
 
 class Products:
@@ -58,9 +101,11 @@ class Products:
         return _KERNEL_BYTES * max(min(expected, _KERNELS_KEPT) - there, 0)
 
 
-def working_bytes(trace: Trace) -> float:
-    """What padding adds to a pass: copies of two matrices, and spare rows in about half of what it keeps."""
-    return float(2 * trace.size.max(initial=0) + trace.peak() / _STEPS_IN_A_DOUBLING / 2)
+def _is_faster_here(bench: Bench) -> bool:
+    products = Products(nn.Linear(_SIDE, _SIDE, device="meta", dtype=torch.float32))
+    square = torch.ones(_SIDE, _SIDE, device="cpu", dtype=torch.float32)
+    blas, onednn = bench.time_calls(lambda: square @ square, products.applied()(lambda: square @ square), rounds=6)
+    return blas > _WORTH_A_TRIAL * onednn
 
 
 @functools.cache

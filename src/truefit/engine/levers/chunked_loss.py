@@ -1,0 +1,59 @@
+"""The output layer and its cross-entropy run in chunks, so that the logits never exist. `engine/head` does the work."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from truefit.core.structure import find_blocks
+from truefit.engine.head.layer import find_head, put_off
+from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
+from truefit.engine.levers.lever import Lever
+from truefit.task import Task
+
+_FEWEST_CLASSES = 1000
+_LEAST_SHARE = 0.03  # of a pass's peak, that the logits take
+_WORTH_CHUNKING = 1.03
+
+
+class ChunkedLoss(Lever):
+    name = "chunked_loss"
+    saves_memory = needs_one_process = needs_grad_mode = fails_in_any_way = True
+    can_be_faked = False  # the chunks depend on the labels' values
+    given_up = "The loss can no longer be taken in chunks, since {cause},"
+
+    def prepare(self) -> None:
+        if (head := find_head(self.task.model)) is None:
+            self.refuse("needs an nn.Linear as the model's output layer")
+        wrapped = find_blocks(self.task.model).values() if self.plan.recompute or self.plan.compile else ()
+        self._head = None if any(head in block.modules() for block in wrapped) else head
+
+    def training_pass(self) -> AbstractContextManager[None]:
+        return put_off(self._head, training=True, has_room=not self.sized) if self._head else nullcontext()
+
+    def validation_pass(self) -> AbstractContextManager[None]:
+        if self._head and _chunks_validation(self.task):
+            return put_off(self._head, training=False, has_room=not self.sized)
+        return nullcontext()
+
+    @classmethod
+    def is_probed(cls, task: Task, *, validation: bool, caches_gradients: bool) -> bool:
+        return not caches_gradients and (not validation or _chunks_validation(task))
+
+    @classmethod
+    def suits(cls, bench: Bench) -> bool:
+        head = find_head(bench.task.model)
+        return head is not None and head.out_features >= _FEWEST_CLASSES and not bench.forecast.caches_gradients
+
+    @classmethod
+    def propose(cls, bench: Bench, best: Option) -> Option | None:
+        """It is timed on the same split. What it frees may then allow larger micro-batches."""
+        trace, same_split = bench.trace(best.plan), cls.switched(best.plan)
+        if trace is None or 0 < trace.output[0] < _LEAST_SHARE * trace.peak():
+            return None
+        gain = bench.gain(best, same_split) if bench.is_long(best) and bench.can_afford_timing(best) else 0
+        if gain * WORTH_A_CHANGE < 1 or (found := bench.search_with(cls.name)) is None:
+            return None
+        return found if gain * bench.option(same_split).seconds > _WORTH_CHUNKING * found.seconds else None
+
+
+def _chunks_validation(task: Task) -> bool:
+    """Metrics read the logits, and so may a module's own validation step."""
+    return not task.metrics and task.recipe is None
