@@ -10,6 +10,7 @@ from tests.planner.hungry import CPU, room_for
 from tests.support import fit
 from truefit import BudgetError, Plan, find_plan
 from truefit.batches.batch import Batch
+from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.runner import Runner
 from truefit.memory.ledger import Ledger
 from truefit.planner.batch_shape import BatchShape
@@ -42,7 +43,7 @@ def test_a_few_graphs_foretell_the_peak_of_a_batch(use):
     engine, batch_shape = Runner(task, Plan(), CPU), BatchShape(batch)
     foretold = Forecast(engine, 10**11).trace(batch_shape, Plan(), batch.rows).peak()
     with (ledger := Ledger()).following(task.model, task.model.parameters()):
-        engine.rehearse(batch)
+        ProbeRunner(engine, Plan()).rehearse(batch)
     assert foretold == pytest.approx(ledger.trace().peak(), rel=0.05)
 
 

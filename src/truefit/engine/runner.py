@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -12,24 +12,23 @@ from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
 from truefit.core.errors import NeedsSplitCalls, NonFiniteError, PlanError, warn
-from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.randomness import Recorder
-from truefit.core.state import Snapshot, modules_of, outside_of, weights_guarded
+from truefit.core.state import Snapshot, modules_of, outside_of
 from truefit.core.structure import find_blocks
 from truefit.distributed.layout import stages_of_blocks
 from truefit.distributed.mesh import ONE_PROCESS, Mesh, Retry
 from truefit.distributed.optimizers import hooks_watched
-from truefit.engine import kernels
 from truefit.engine.activation_checkpoint import ActivationCheckpointing
-from truefit.engine.compiling import Compiler, modules_to_compile
+from truefit.engine.cudnn_dropout import cudnn_dropouts, reseeded
 from truefit.engine.evaluation import Evaluator
 from truefit.engine.gradients import Gradients, no_gradient_error
-from truefit.engine.microbatch.method import Logs, Observer
+from truefit.engine.levers import levers_of, nested
+from truefit.engine.levers.trim import Trimmer, cannot_trim, cause_of, may_be_from_trimming
+from truefit.engine.microbatch.method import Logs
 from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
-from truefit.engine.microbatch.trimming import CannotTrim, Trimmer, may_be_from_trimming
 from truefit.engine.objective import Objective
 from truefit.engine.scaling import LossScale
 from truefit.engine.tracing.formula import has_no_target
@@ -37,7 +36,6 @@ from truefit.task import Task
 
 T = TypeVar("T")
 WHOLE = "whole batches"
-_FEWEST_FOR_CALLS = 6
 
 
 class Recovery(Protocol):
@@ -72,7 +70,7 @@ class Runner:
         plan: the one in use.
         steps: the updates made so far, which the Engine counts.
         checked: whether the last one was among those at which the split is checked.
-        batch_size: the samples in a full batch, if it has been told. A shorter one is not compiled.
+        batch_size: the samples in a full batch, if it has been told. A shorter one has no `whole_batch_pass`.
         budget: the bytes that its checks must stay within, if any have been stated. It counts from the next `use`.
         keeps_logs: False gives up a step's logs where they would need a slower way. It too counts from then.
         is_sized_for_accumulation: whether split calls, which take more memory, need another plan first.
@@ -104,31 +102,17 @@ class Runner:
             raise PlanError(
                 f"{plan} needs {plan.processes} processes, and this runs in one. Leave out its stages and replicas."
             )
-        if plan.trim and plan.processes > 1:
-            raise PlanError("trim=True cannot be combined with stages or replicas. Leave trim out.")
-        if plan.fused and not kernels.can_fuse(self.optimizer):
-            raise PlanError(
-                f"fused=True is for torch's own SGD, Adam and AdamW without foreach, and the optimizer is "
-                f"{type(self.optimizer).__name__}. Leave fused out."
-            )
-        self._kernels = kernels.Kernels(self.task, plan, self.device, sized=sized)
+        self._levers = [lever(self.task, plan, self.device, self.optimizer, sized) for lever in levers_of(plan)]
+        self._recurrent = cudnn_dropouts(self.task.model, self.device)
         self._checkpointing.choose(plan.recompute)
-        self._compiler = Compiler(modules_to_compile(self.task, plan), self.device)
         self.plan, self.way = plan, WHOLE
         self.objective = Objective(self.task, self.device, plan.precision, mesh=self.mesh, keeps_logs=self.keeps_logs)
         room = Room(self.device, self.budget)
-        self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._kernels, room)
+        self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._levers, room)
         self.splitter = Splitter(self.objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
         self._first_step = self.steps + 1
         self.begin()
-
-    def twin(self, plan: Plan) -> "Runner":
-        """For probes, whose trials leave this one's checks and scale as they are."""
-        twin = Runner(self.task, Plan(), self.device, self.optimizer)
-        twin.budget, twin.keeps_logs, twin.gradients = self.budget, self.keeps_logs, self.gradients
-        twin.use(plan, sized=True)
-        return twin
 
     def begin(self) -> None:
         """Before the first attempt at a batch. The split is checked under each new plan, and at steps 2, 4, 8, ..."""
@@ -138,78 +122,32 @@ class Runner:
 
     def backward(self, batch: Batch) -> Logs:
         """Leaves the batch's gradient in `.grad`. If it fails, all that the step has changed is as before."""
-        plan, splitter, gradients, check = self.plan, self.splitter, self.gradients, self.checked
-        batch = self.mesh.whole(batch, compare=True) if check else batch
-        scale = self.scale.value if plan.precision == "fp16" else 1.0
-        by_calls = splitter.calls is not None and batch.is_split_by(plan)
+        batch = self.mesh.whole(batch, compare=True) if self.checked else batch
+        scale = self.scale.value if self.plan.precision == "fp16" else 1.0
+        by_calls = self.splitter.calls is not None and batch.is_split_by(self.plan)
         with self._undone_on_failure(batch) as start, ExitStack() as until_done:
-            with self.mesh.installed(), self._kernels.applied(), self._or_a_slower_way():
-                micro_batches = [batch] if by_calls else self.mesh.split(batch, plan)
+            with self.mesh.installed(), self._training_pass(), self._or_a_slower_way(), torch.enable_grad():
+                micro_batches = [batch] if by_calls else self.mesh.split(batch, self.plan)
                 self._is_whole = len(micro_batches) == 1 and not by_calls
-                compiles = self._is_whole and (batch.samples or math.inf) >= self.batch_size
-                with torch.enable_grad(), self._compiler.applied(compiles), self._checkpointing.applied(audit=check):
-                    if plan.trim and not self._is_whole:
-                        with gradients.hooks_silenced():
-                            self._trimmed = self._trimmer.micro_batches(batch, gradients, scale, due=check)
+                with self._whole_batch_pass(batch), self._checkpointing.applied(audit=self.checked):
                     if len(micro_batches) == 1:
-                        splitting = splitter.splitting_calls(batch.rows, plan.micro_batch or batch.rows)
-                        with splitting if by_calls else nullcontext() as calls:
-                            whole = until_done.enter_context(micro_batches[0].for_one_pass(self.device))
-                            logs = self.mesh.run(whole, partial(self._plain_pass, scale, calls), backward=gradients.add)
-                            if logs and math.isnan(logs["loss"]) and self._has_no_target(micro_batches[0], start):
-                                logs = {}
-                            gradients.finish()
+                        logs = self._run_once(micro_batches[0], start, scale, until_done)
                     else:
-                        with gradients.hooks_silenced():
-                            if not self._trimmed:
-                                splitter.check_if_due(batch, micro_batches, gradients, scale)
-                            with splitter.accumulating(self._trimmed or micro_batches, start):
-                                logs = splitter.method.backward(batch, self._trimmed or micro_batches, gradients, scale)
+                        with self._in_micro_batches(batch, micro_batches, start, scale) as checked:
+                            logs = self.splitter.method.backward(batch, checked, self.gradients, scale)
             self._finish(logs, start, scale, calls_hooks=len(micro_batches) > 1)
         return logs
 
     def step(self) -> None:
-        """The optimizer's, with the kernels that the plan asks for."""
-        with hooks_watched(self.optimizer) if self.plan.is_spread else nullcontext():
-            if self.plan.fused:
-                kernels.fused_step(self.optimizer)
-            else:
-                self.optimizer.step()
+        """The optimizer's, with the plan's levers."""
+        contexts = [lever.optimizer_step() for lever in self._levers]
+        with nested([hooks_watched(self.optimizer), *contexts] if self.plan.is_spread else contexts):
+            self.optimizer.step()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         self.gradients.clear()
         with self.mesh.installed():
             return self.evaluator.run(batches)
-
-    def rehearse(self, micro_batch: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> None:
-        """One micro-batch's passes, to measure them."""
-        with (
-            torch.set_grad_enabled(backward),
-            self._kernels.applied() if backward else self._kernels.for_validation(),
-            self._checkpointing.applied(audit=audit),
-        ):
-            outcome = (
-                self.objective.watch(micro_batch, tolerant=True)[0] if watched else self.objective.run(micro_batch)
-            )
-            if backward and (loss := outcome.loss()).requires_grad:
-                loss.backward(retain_graph=self.gradients.follow([loss]))
-
-    def choose_way(self, batch: Batch, size: int) -> Splitter:
-        """Finds how the batch would be split into micro-batches of `size` rows, on a few of them. It may be refused."""
-        with self._or_a_slower_way(), self._for_a_trial():
-            if self.splitter.calls is not None:
-                self._find_calls(batch, size)
-                return self.splitter
-            self.splitter.check_if_due(batch, batch.split(size), self.gradients)
-            if self.plan.check_rows == 1:  # what can be seen in single rows
-                pair = batch.take(slice(2))
-                self.splitter.method.forward(pair, pair.split(1), Observer())
-        return self.splitter
-
-    def can_trim(self, batch: Batch) -> bool:
-        """Whether the batch has padding, and the check passes without it. It may also be refused."""
-        with self._for_a_trial():
-            return self._trimmer.micro_batches(batch, self.gradients, 1.0, due=True) is not None
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model, the optimizer and the generators."""
@@ -230,6 +168,29 @@ class Runner:
             self.splitter.load_state_dict(state["splitter"])
         if saved.trim and self.plan.trim:
             self._trimmer.load_state_dict(state["trimmer"])
+
+    def _run_once(self, batch: Batch, start: Snapshot, scale: float, until_done: ExitStack) -> Logs:
+        """The step gets the whole batch: as in a plain loop, or with its calls split."""
+        whole, size = until_done.enter_context(batch.for_one_pass(self.device)), self.plan.micro_batch or batch.rows
+        with nullcontext() if self._is_whole else self.splitter.splitting_calls(batch.rows, size) as calls:
+            logs = self.mesh.run(whole, partial(self._plain_pass, scale, calls), backward=self.gradients.add)
+            if logs and math.isnan(logs["loss"]) and self._has_no_target(batch, start):
+                return {}
+        self.gradients.finish()
+        return logs
+
+    @contextmanager
+    def _in_micro_batches(
+        self, batch: Batch, micro_batches: list[Batch], start: Snapshot, scale: float
+    ) -> Iterator[list[Batch]]:
+        """Makes the checks that are due before the real passes, and those that follow them."""
+        with self.gradients.hooks_silenced():
+            if self.plan.trim:
+                self._trimmed = self._trimmer.micro_batches(batch, self.gradients, scale, due=self.checked)
+            if not self._trimmed:
+                self.splitter.check_if_due(batch, micro_batches, self.gradients, scale)
+            with self.splitter.accumulating(self._trimmed or micro_batches, start):
+                yield self._trimmed or micro_batches
 
     def _has_no_target(self, batch: Batch, start: Snapshot) -> bool:
         """Whether a loss is NaN for that reason, which a watched pass from the same state tells."""
@@ -260,10 +221,13 @@ class Runner:
                 (loss if scale == 1 else loss * scale).backward(retain_graph=self.gradients.follow([loss]))
         return outcome.numbers(loss)
 
-    @contextmanager
-    def _for_a_trial(self) -> Iterator[None]:
-        with torch.enable_grad(), self._kernels.applied(), self._checkpointing.applied(audit=False):
-            yield
+    def _training_pass(self) -> AbstractContextManager[None]:
+        contexts = [lever.training_pass() for lever in self._levers]
+        return nested([*contexts, reseeded(self._recurrent, self.device)] if self._recurrent else contexts)
+
+    def _whole_batch_pass(self, batch: Batch) -> AbstractContextManager[None]:
+        applies = self._levers and self._is_whole and (batch.samples or math.inf) >= self.batch_size
+        return nested([lever.whole_batch_pass() for lever in self._levers]) if applies else nullcontext()
 
     @contextmanager
     def _undone_on_failure(self, batch: Batch) -> Iterator[Snapshot]:
@@ -287,7 +251,7 @@ class Runner:
             if self._is_whole or isinstance(error, Retry):
                 raise
             if self._trimmed and may_be_from_trimming(error):
-                raise CannotTrim(getattr(error, "cause", f"the model fails on shorter rows ({error})")) from error
+                raise cannot_trim(cause_of(error)) from error
             self.splitter.recover(error)
             if self.splitter.calls is not None and self.is_sized_for_accumulation:
                 raise NeedsSplitCalls(self.splitter.way) from None
@@ -333,25 +297,6 @@ class Runner:
         outside = outside_of(self.task, self._modules, thorough=thorough)
         options: dict[str, Any] = {"attributes": True, "weights": thorough, "outside": outside, "logs": 1}
         return Snapshot(self._modules, self.device, recorder=self._recorder, **options)
-
-    def _find_calls(self, batch: Batch, size: int) -> None:
-        """On a few micro-batches, whose rows may have to come in pairs, or be all there are."""
-        few = batch.take(slice(_FEWEST_FOR_CALLS))
-        for sample in (few, batch):
-            start = Snapshot.of(self.task, self.device)
-            try:
-                with (
-                    weights_guarded(self.task.model),
-                    self.splitter.splitting_calls(sample.rows, min(size, few.rows - 1)),
-                ):
-                    self.objective.run(sample)
-                break
-            except Exception as error:
-                if sample is batch or is_out_of_memory(error) or isinstance(error, Retry):
-                    raise
-            finally:
-                start.restore()
-        self.splitter.require_a_split_call()
 
     def _not_finite(self, what: str) -> NonFiniteError:
         return NonFiniteError(

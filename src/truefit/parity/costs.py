@@ -15,6 +15,7 @@ from truefit.core.devices import synchronize
 from truefit.core.plan import Plan
 from truefit.core.state import untouched, weights_guarded
 from truefit.data.source import Source
+from truefit.engine.probe_runner import ProbeRunner
 from truefit.memory import heap
 from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.gauge import PeakMeter
@@ -54,7 +55,7 @@ def _rehearsal(task: Task, source: Source, device: torch.device) -> Iterator[Opt
     with untouched(task, device) as follow, attached(task):
         engine = TaskEngine(task, Plan(), device, follow(spare_optimizer(task)))
         with trial(engine.runner), weights_guarded(task.model) as written:
-            engine.runner.rehearse(source.first(), backward=False)
+            ProbeRunner(engine.runner, Plan()).rehearse(source.first(), backward=False)
         tensors = [*engine.gradients.parameters.values(), *written]
         before = DiskCopy({str(number): tensor for number, tensor in enumerate(tensors)})
         try:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from truefit.batches.batch import Batch
 from truefit.core.state import weights_guarded
+from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.quiet import Quiet
 from truefit.engine.runner import Runner, retry
 from truefit.parity.report import Report
@@ -25,8 +27,9 @@ def guarded(runner: Runner, batch: Batch, quiet: Quiet, report: Report) -> Itera
         with weights_guarded(model), quiet:
             yield
         return
+    probe = ProbeRunner(runner, replace(plan, compile=False))
     with trial(runner), weights_guarded(model) as written:
-        retry(lambda: runner.rehearse(batch, audit=False))
+        retry(lambda: probe.rehearse(batch, audit=False))
     try:
         yield
     finally:

@@ -21,7 +21,9 @@ from truefit.core.protocols import roots_of
 from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
 from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
+from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.call_parts import map_output
+from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.runner import Runner, retry
 from truefit.integrations.pyg.sizes import NODES
 from truefit.memory import heap
@@ -59,7 +61,7 @@ class Prober:
 
     def trace(self, batch_shape: BatchShape, plan: Plan, *, expected: float = 0) -> Traces:
         """`expected` is what one row may take, if something is known of it."""
-        runner, traces = self._runner.twin(plan), Traces()
+        runner, traces = ProbeRunner(self._runner, plan), Traces()
         for rows in () if batch_shape.uncuttable else self._counts(batch_shape, traces):
             if (known := traces.of(rows)) is not None:
                 expected = known.peak()
@@ -87,7 +89,7 @@ class Prober:
     def trace_graphs(self, batch_shape: BatchShape, plan: Plan) -> GraphTraces:
         """Small graphs first, which tell whether the largest may run."""
         assert batch_shape.graphs is not None
-        runner, traces = self._runner.twin(plan), GraphTraces()
+        runner, traces = ProbeRunner(self._runner, plan), GraphTraces()
         for probe in batch_shape.graphs.probes:
             if not self._add(runner, batch_shape, probe, traces) and probe.graph_sizes is not None and probe.rows == 2:
                 self._add(runner, batch_shape, probe.take([int(probe.graph_sizes.counts[:, NODES].argmax())]), traces)
@@ -95,7 +97,7 @@ class Prober:
             self._add(runner, batch_shape, batch_shape.stand_in(batch_shape.rows), traces)
         return traces
 
-    def _add(self, runner: Runner, batch_shape: BatchShape, probe: Batch, traces: GraphTraces) -> bool:
+    def _add(self, runner: ProbeRunner, batch_shape: BatchShape, probe: Batch, traces: GraphTraces) -> bool:
         """False says that it does not fit."""
         assert probe.graph_sizes is not None
         load = Load.of(probe.graph_sizes)
@@ -131,7 +133,7 @@ class Prober:
             yield from (rows for rows in _MORE_ROWS if rows <= batch_shape.rows and len(found) < len(_FEW_ROWS))
 
     def _trace(
-        self, runner: Runner, batch_shape: BatchShape, micro_batch: Batch, expected: float | None, *, first: bool
+        self, runner: ProbeRunner, batch_shape: BatchShape, micro_batch: Batch, expected: float | None, *, first: bool
     ) -> Trace | None:
         """None if it does not fit and cannot be faked. With nothing `expected`, faking is tried first."""
         room = self._room()
@@ -143,7 +145,7 @@ class Prober:
             return self._real(runner, micro_batch, batch_shape, max(room, self._least_room))
         return trace
 
-    def _real(self, runner: Runner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
+    def _real(self, runner: ProbeRunner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
         try:
             return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
         except OverLimit:
@@ -151,8 +153,8 @@ class Prober:
         heap.release(runner.device, collect=True)
         return None
 
-    def _fake(self, runner: Runner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
-        if runner.plan.chunked_loss:  # the chunks depend on the labels' values
+    def _fake(self, runner: ProbeRunner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
+        if not all(lever.can_be_faked for lever in levers_of(runner.plan)):
             return None
         try:
             return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)
@@ -198,7 +200,7 @@ def _calls_hidden(modules: set[nn.Module], ledger: Ledger) -> Iterator[None]:
 
 
 def _record(
-    runner: Runner, micro_batch: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None
+    runner: ProbeRunner, micro_batch: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None
 ) -> Trace:
     """With no `limit`, the tensors are fake."""
     model = runner.task.model

@@ -11,6 +11,7 @@ from truefit.core.devices import synchronize
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
+from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
 from truefit.memory.trace import Trace
@@ -56,7 +57,7 @@ def estimate(trace: Trace, micro_batches: float, plan: Plan, device: torch.devic
 def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | None:
     """Seconds for the batch, from the fastest of some passes of one micro-batch. None if it runs out of memory."""
     try:
-        return retry(partial(_measure, runner.twin(plan), batch, passes))
+        return retry(partial(_measure, ProbeRunner(runner, plan), batch, passes))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -64,7 +65,7 @@ def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | No
     return None
 
 
-def _measure(runner: Runner, batch: Batch, passes: int) -> float:
+def _measure(runner: ProbeRunner, batch: Batch, passes: int) -> float:
     plan, micro_batches = runner.plan, batch.micro_batches(runner.plan)
     micro_batch, stretch = micro_batches[0], batch.rows / micro_batches[0].rows
     if batch.graph_sizes is not None:  # micro-batches of graphs differ, so one of the mean size stands for them
