@@ -1,12 +1,14 @@
 import mmap
 import threading
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
 import torch
 from torch import nn
 
+from truefit.core.torch_private import faked
 from truefit.memory import gauge, heap, sampling
 from truefit.memory.disk_copy import DiskCopy
 from truefit.memory.ledger import Ledger, OverLimit
@@ -101,3 +103,14 @@ def test_resident_memory_is_read_anew_each_time(status, monkeypatch):
 def test_a_disk_copy_gives_back_values_and_layout():
     tensors = {"large": torch.randn(30, 40, 30, 40).to(memory_format=torch.channels_last), "small": torch.arange(3)}
     torch.testing.assert_close(dict(DiskCopy(tensors)), tensors, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("shape", [(35, 32, 48, 48), (50, 32, 512, 64), (20, 64, 32, 300)])
+def test_a_fake_lstm_takes_what_a_real_one_does(shape):
+    steps, rows, inputs, width = shape
+    lstm, peaks = nn.LSTM(inputs, width), []
+    for mode in (nullcontext, faked):
+        with mode(), Ledger() as ledger:
+            lstm(torch.zeros(steps, rows, inputs))
+        peaks.append(ledger.trace().peak())
+    assert peaks[0] <= peaks[1] <= 1.25 * peaks[0]

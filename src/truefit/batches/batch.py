@@ -44,7 +44,7 @@ class Batch:
         if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
             return self.samples
         graphs = [batch.num_graphs for batch in pyg.graphs_in(self.data) if pyg.is_joined(batch)]
-        return next(iter([*graphs, *multimode(lengths)]), self.samples or 1)
+        return next(iter([*graphs, *multimode(n for n in lengths if n > 1), *lengths]), self.samples or 1)
 
     @cached_property
     def graph_sizes(self) -> GraphSizes | None:
@@ -139,8 +139,7 @@ class Batch:
                 return value
             raise Unsplittable(
                 f"{path} has shape {tuple(value.shape)}, whose first dimension is not the batch's {self.rows} rows",
-                "If the rows are in another dimension, as in a time-first batch, state it with batch_dim. Keep what "
-                "all rows share in the model or the step.",
+                "State with batch_dim where its rows are: 1 for a time-first batch, or None for a part that all share.",
             )
         if pyg.is_graph(value):
             return self._cut_graphs(value, rows, path, lists)

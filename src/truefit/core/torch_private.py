@@ -296,6 +296,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
-def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
-    """The tables of `register_hook` and `register_post_accumulate_grad_hook`, if they have any."""
+def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """Where autograd looks for the same hooks, if there are any."""
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]

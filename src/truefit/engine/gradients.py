@@ -112,9 +112,7 @@ class Gradients:
     def call_hooks(self) -> None:
         """Each gradient that was added up in silence arrives as from one backward pass."""
         leaves = self._all() if self._mesh.size == 1 else ()
-        if hooked := {
-            t: t.grad for t in leaves if torch_private.gradient_hooks(t) and t.is_leaf and t.grad is not None
-        }:
+        if hooked := {t: t.grad for t in leaves if torch_private.hook_tables(t) and t.is_leaf and t.grad is not None}:
             for leaf in hooked:
                 leaf.grad = None
                 if earlier := self._own.get(leaf) or self._others.get(leaf):
@@ -220,7 +218,7 @@ class Gradients:
 
 def silence_hooks(leaves: Iterable[Tensor], stack: ExitStack) -> None:
     for leaf in leaves:
-        for table in torch_private.gradient_hooks(leaf) if leaf.is_leaf else ():
+        for table in torch_private.hook_tables(leaf) if leaf.is_leaf else ():
             stack.callback(table.update, dict(table))
             table.clear()
 

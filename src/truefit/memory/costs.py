@@ -34,6 +34,14 @@ def scratch_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return 0
 
 
+def workspace_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """What an LSTM keeps for its backward pass on a CPU, if that last result is empty, as it is on fake tensors."""
+    if name != "mkldnn_rnn_layer" or outputs[-1].numel() or len(outputs) < 4:
+        return 0
+    steps, rows, width = outputs[0].shape
+    return (steps + 1) * rows * 8 * (width + max(width, inputs[0].shape[-1])) * outputs[0].element_size()
+
+
 def flops_of(name: str, args: Any, outputs: list[Tensor]) -> float:
     if name in _PRODUCTS:
         return 2.0 * outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]

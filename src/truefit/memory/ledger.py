@@ -23,7 +23,7 @@ from truefit.core.torch_private import (
     storages,
     written_arguments,
 )
-from truefit.memory.costs import bytes_of, flops_of, scratch_of, traffic_of
+from truefit.memory.costs import bytes_of, flops_of, scratch_of, traffic_of, workspace_of
 from truefit.memory.trace import Trace
 
 _DRAWS = ("bernoulli", "rand", "uniform", "normal", "exponential")
@@ -113,6 +113,8 @@ class Ledger(TorchDispatchMode):
                 self._resize(self._open[id(storage)][0], storage.nbytes())
             elif id(storage) not in known:
                 self._allocate(storage, position + in_place)
+        if workspace := workspace_of(name, inputs, outputs):
+            self._resize(self._open[id(outputs[-1].untyped_storage())][0], workspace)
         if name.startswith(_DRAWS) and not in_backward():
             self._note_draw(name, outputs[0])
         if scratch := scratch_of(name, inputs, outputs):
@@ -188,7 +190,8 @@ def _cost(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
     try:
         args, kwargs = tree.map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
         kwargs |= {"device": "meta"} if "device" in argument_names(op) else {}
-        return sum(map(bytes_of, tree.tensors(op(*args, **kwargs))))
+        outputs = tree.tensors(op(*args, **kwargs))
+        return sum(map(bytes_of, outputs)) + workspace_of(operator_name(op), tree.tensors(args), outputs)
     except Exception:
         return None
 
