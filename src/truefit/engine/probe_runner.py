@@ -75,6 +75,7 @@ class ProbeRunner(Runner):
             except Exception as error:
                 if sample is batch or is_out_of_memory(error) or isinstance(error, Retry):
                     raise
+                self.splitter.begin(check=True)  # what failed on too few rows may pass on all
             finally:
                 start.restore()
         self.splitter.require_a_split_call()

@@ -8,7 +8,7 @@ import torch
 
 from truefit.batches.batch import Batch
 from truefit.core.devices import synchronize
-from truefit.core.failures import is_out_of_memory
+from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
 from truefit.engine.probe_runner import ProbeRunner
@@ -59,6 +59,8 @@ def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | No
     try:
         return retry(partial(_measure, ProbeRunner(runner, plan), batch, passes))
     except Exception as error:
+        if is_about_shapes(error) and batch.is_split_by(plan):  # the step takes whole batches only
+            return float("inf")
         if not is_out_of_memory(error):
             raise
     heap.release(runner.device, collect=True)
