@@ -40,6 +40,9 @@ class Batch:
         """The length of the batch; a graph is one row. It differs from `samples` if `collate` drops or adds some."""
         if self.lists is not None and self.samples is not None:
             return self.samples
+        first = self.data[0] if type(self.data) in (list, tuple) and self.data else None
+        if type(first) is Tensor and first.shape[:1] == (self.samples,):  # the usual case, in the path of every update
+            return len(first)
         lengths = [len(array) for array in _arrays(self.data)]
         if self.samples is not None and (self.samples in lengths or _has_list(self.data, self.samples, "batch")):
             return self.samples

@@ -30,7 +30,7 @@ class BorrowedBatch(Batch):
         saved = [(t, t.detach().clone(), torch_private.version(t), t.requires_grad) for t in tensors]
         containers = Outside([], (), data=self.original)
         try:
-            yield _Lent(self.original, self.rows)
+            yield _Lent(self.original, self.rows, is_borrowed=True)
         except BaseException:
             containers.restore()
             for tensor, values, version, required_grad in saved:

@@ -97,8 +97,10 @@ class Buffers:
     def _suspects(self) -> list[tuple[nn.Module, str, Tensor | None, Tensor | None]]:
         """On an accelerator each comparison is a wait, so one for all comes first."""
         away = any(value is not None and not value.is_cpu for *_, value in self._saved)
+        if not away:
+            return self._saved
         with modes_off():
-            return [] if away and not any(on_host(self.flags())) else self._saved
+            return self._saved if any(on_host(self.flags())) else []
 
     def _rebuilt(self) -> set[nn.Module]:
         """Those with another buffer. Their attributes go with it, like the length of a cached table."""

@@ -146,8 +146,9 @@ class Gradients:
 
     def named(self, *, once: bool = False) -> dict[str, Tensor]:
         """With `once`, a gradient that several ranks have is given by one of them."""
-        own = {name: p for name, p in self.parameters.items() if not once or self._mesh.counts(p)}
-        return _gradients_of(own)
+        if not once or self._mesh.size == 1:
+            return _gradients_of(self.parameters)
+        return _gradients_of({name: p for name, p in self.parameters.items() if self._mesh.counts(p)})
 
     def clear(self) -> None:
         self._wide.clear()
@@ -197,7 +198,7 @@ class Gradients:
     def first_not_finite(self, norm: float) -> str | None:
         """A `norm` that is not finite shows a NaN or an infinity, or has just overflowed."""
         others = _gradients_of(self.others())
-        if math.isfinite(norm + torch_private.total_norm(list(map(_values, others.values())))):
+        if math.isfinite(norm + torch_private.total_norm(list(map(_values, others.values()))) if others else norm):
             return None
         found = next((name for name, g in (self.named() | others).items() if not _values(g).isfinite().all()), None)
         return next(filter(None, self._mesh.gather(found)), None)

@@ -14,6 +14,7 @@ from truefit.batches.batch_dim import as_given
 from truefit.core import auxiliary, tree
 from truefit.core.devices import autocast, read_numbers
 from truefit.core.errors import ConfigError, DataError, Unsplittable
+from truefit.core.torch_private import function_modes_off
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
 from truefit.engine.gradients import nodes_under
 from truefit.engine.tracing.counts import Counts
@@ -179,13 +180,12 @@ class Objective:
         return Outcome(self._scalar(loss, "The model's loss"), None, output, data)
 
     def _scalar(self, loss: Any, source: str) -> Tensor:
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            advice = (
-                "Reduce it with .mean() or .sum()." if isinstance(loss, Tensor) else "Return the loss tensor itself."
-            )
-            raise ConfigError(f"{source} must give a scalar tensor, and it gave {_form(loss)}. {advice}")
-        self.loss_dtype = loss.dtype
-        return loss
+        with function_modes_off():  # which spares two watched calls
+            if isinstance(loss, Tensor) and loss.numel() == 1:
+                self.loss_dtype = loss.dtype
+                return loss
+        advice = "Reduce it with .mean() or .sum()." if isinstance(loss, Tensor) else "Return the loss tensor itself."
+        raise ConfigError(f"{source} must give a scalar tensor, and it gave {_form(loss)}. {advice}")
 
 
 def _pair(data: Any) -> tuple[Any, Any]:

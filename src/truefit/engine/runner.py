@@ -171,8 +171,10 @@ class Runner:
 
     def _run_once(self, batch: Batch, start: Snapshot, scale: float, until_done: ExitStack) -> Logs:
         """The step gets the whole batch: as in a plain loop, or with its calls split."""
-        whole, size = until_done.enter_context(batch.for_one_pass(self.device)), self.plan.micro_batch or batch.rows
-        with nullcontext() if self._is_whole else self.splitter.splitting_calls(batch.rows, size) as calls:
+        whole, size = until_done.enter_context(batch.for_one_pass(self.device)), self.plan.micro_batch
+        with (
+            nullcontext() if self._is_whole else self.splitter.splitting_calls(batch.rows, size or batch.rows) as calls
+        ):
             logs = self.mesh.run(whole, partial(self._plain_pass, scale, calls), backward=self.gradients.add)
             if logs and math.isnan(logs["loss"]) and self._has_no_target(batch, start):
                 return {}
@@ -218,7 +220,9 @@ class Runner:
             if not loss.requires_grad:
                 raise no_gradient_error()
             with nullcontext() if calls is None else calls.backwards():
-                (loss if scale == 1 else loss * scale).backward(retain_graph=self.gradients.follow([loss]))
+                # Other leaves need to be found only where their gradients are rescaled, or promised back on a failure.
+                retain = (scale != 1 or batch.is_borrowed or calls is not None) and self.gradients.follow([loss])
+                (loss if scale == 1 else loss * scale).backward(retain_graph=retain)
         return outcome.numbers(loss)
 
     def _training_pass(self) -> AbstractContextManager[None]:

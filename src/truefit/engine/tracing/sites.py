@@ -3,9 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +29,12 @@ _MOST_NUMBERS = 64  # that are remembered of a line
 
 class Site(NamedTuple):
     function: str
-    code: CodeType | None = None
+    file: str | None = None
     line: int = 0
     trusted: bool = False
 
     def __str__(self) -> str:
-        where = f" at {Path(self.code.co_filename).name}:{self.line}" if self.code else ""
+        where = f" at {Path(self.file).name}:{self.line}" if self.file and self.line else ""
         return f"`{self.function}`{where}"
 
 
@@ -50,13 +49,25 @@ def site_of(function: str) -> Site:
     """The innermost line that is neither torch's nor the Engine's."""
     frame: Any = sys._getframe(1)
     trusted = in_layer = False
-    while frame is not None and (module := f"{frame.f_globals.get('__name__')}.") not in _ENTRIES:
-        if not module.startswith(_PASSED):
-            return Site(function, frame.f_code, frame.f_lineno, trusted or module.startswith(_TRUSTED))
-        in_layer = in_layer or module.startswith("torch.nn.")
-        trusted = trusted or module.startswith(_TRUSTED_IN_TORCH) or (module == _CHECKPOINT and not in_layer)
+    while frame is not None:
+        is_entry, is_passed, is_layer, is_checkpoint, is_trusted = _kind_of(frame.f_globals.get("__name__"))
+        if is_entry:
+            break
+        if not is_passed:
+            return Site(function, frame.f_code.co_filename, frame.f_lineno, trusted or is_trusted)
+        in_layer = in_layer or is_layer
+        trusted = trusted or is_trusted or (is_checkpoint and not in_layer)
         frame = frame.f_back
-    return Site(function, trusted=trusted)
+    return Site(function, None, 0, trusted)
+
+
+@cache
+def _kind_of(name: str | None) -> tuple[bool, ...]:
+    """It is asked of every frame of every torch call."""
+    module = f"{name}."
+    is_passed = module.startswith(_PASSED)
+    is_trusted = module.startswith(_TRUSTED_IN_TORCH if is_passed else _TRUSTED)
+    return module in _ENTRIES, is_passed, module.startswith("torch.nn."), module == _CHECKPOINT, is_trusted
 
 
 class NewWrite(Exception):
@@ -78,7 +89,7 @@ class CallLog:
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         name, in_place = plain_name(function)
         self.sites.add(site := site_of(name))
-        if site.trusted or site.code is None:
+        if site.trusted or site.file is None:
             return call()
         if in_place and self.known is not None and site not in self.known:
             raise NewWrite
@@ -94,13 +105,9 @@ class CallLog:
         """The numbers that the user's autograd.Functions have kept for their backward pass."""
         for node in nodes:
             if isinstance(node, BackwardCFunction) and not is_trusted(function_of(node).__module__):
-                backward = vars(function_of(node)).get("backward")
-                code = getattr(getattr(backward, "__func__", None), "__code__", None)
-                self._note(
-                    Site(function_of(node).__name__, code, code.co_firstlineno if code else 0),
-                    vars(node).values(),
-                    None,
-                )
+                kind = function_of(node)
+                site = Site(kind.__name__, getattr(sys.modules.get(kind.__module__), "__file__", kind.__module__))
+                self._note(site, vars(node).values(), None)
 
     def first_other_number(self, on_more_rows: "CallLog") -> Site | None:
         """A line that computes fewer rows with another number. That may change the gradient and not the loss."""
@@ -157,7 +164,7 @@ def _is_size(key: Number, shape: torch.Size | None) -> bool:
 
 def first_different(some: set[Site], others: set[Site]) -> Site | None:
     """Of the user's own lines."""
-    return first_new({site for site in some ^ others if site.code is not None}, set())
+    return first_new({site for site in some ^ others if site.file is not None}, set())
 
 
 def first_new(seen: set[Site], known: set[Site]) -> Site | None:
