@@ -80,7 +80,7 @@ def speed() -> None:
     print(f"Largest difference in a loss: {worst:.1e}")
 
 
-class Holdings(truefit.Callback):
+class RankMemory(truefit.Callback):
     """Each rank writes what it holds after an update, and the kernel's figure for its peak."""
 
     every_rank = True
@@ -122,11 +122,11 @@ def memory() -> None:
                 model = wide_vit()
             whole = 4 * sum(parameter.nbytes for parameter in model.parameters())
             task = truefit.Task(model, data, loss=F.cross_entropy, batch_size=16, weights=folder)
-            holdings = Holdings(folder)
-            trainer = truefit.Trainer(max_steps=3, memory=budget, devices=2, callbacks=[holdings], progress=False)
+            memory_of = RankMemory(folder)
+            trainer = truefit.Trainer(max_steps=3, memory=budget, devices=2, callbacks=[memory_of], progress=False)
             run = trainer.fit(task, plan)
             print(f"{run.plan} in {budget}, expected to peak at {run.expected_memory / 1e6:.0f} MB")
-            for rank, own in enumerate(holdings.read(2)):
+            for rank, own in enumerate(memory_of.read(2)):
                 print(
                     f"  rank {rank}: {own['held'] / whole:.1%} of {whole / 1e6:.0f} MB, peak {own['peak'] / 1e6:.0f} MB"
                 )
@@ -141,10 +141,10 @@ def vit_base() -> None:
     task = dataclasses.replace(finetune_vit.task(), val_data=None)
     print(truefit.allocation(task.model, plan))
     with tempfile.TemporaryDirectory() as name:
-        start, holdings = time.perf_counter(), Holdings(Path(name))
-        run = truefit.Trainer(max_steps=3, memory="1.5GB", callbacks=[holdings]).fit(task, plan)
+        start, memory_of = time.perf_counter(), RankMemory(Path(name))
+        run = truefit.Trainer(max_steps=3, memory="1.5GB", callbacks=[memory_of]).fit(task, plan)
         print("Losses", *(f"{loss:.6f}" for loss in run.losses), f"in {time.perf_counter() - start:.0f} s")
-        print("Peaks, MB:", *(f"{own['peak'] / 1e6:.0f}" for own in holdings.read(4)))
+        print("Peaks, MB:", *(f"{own['peak'] / 1e6:.0f}" for own in memory_of.read(4)))
     print(truefit.verify(task, plan, steps=2))
 
 

@@ -18,7 +18,7 @@ from outside import end_phase, run_fresh
 NAMES = ("mlp", "convnet", "resnet", "vit", "gpt2", "bert", "t5", "graph")
 SHARES = (0.1, 0.35, 0.7)
 PLANNED_STEPS, MADE_STEPS = 200, 6
-PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+MICRO_BATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 def plain(name: str) -> dict:
@@ -83,7 +83,7 @@ def race(name: str, budget: str, chosen_json: str) -> dict:
     forecast.take_stock(sum(batch.sizes))
     blocks, whole_only = len(find_blocks(task.model)), name == "resnet"
     rivals = {chosen}
-    for size in {None} if whole_only else {math.ceil(batch.rows / n) if n > 1 else None for n in PIECES}:
+    for size in {None} if whole_only else {math.ceil(batch.rows / n) if n > 1 else None for n in MICRO_BATCH_COUNTS}:
         counts = range(blocks + 1) if whole_only else sorted({0, 1, blocks // 2, blocks})
         fitting = [p for k in counts if forecast.fits(p := Plan(micro_batch=size, recompute=k or False, heap="pooled"))]
         lean = [p for k in counts if forecast.fits(p := Plan(micro_batch=size, recompute=k or False, heap="lean"))]

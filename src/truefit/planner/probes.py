@@ -121,7 +121,7 @@ class Prober:
     @staticmethod
     def _counts(batch_shape: BatchShape, traces: Traces) -> Iterator[int]:
         yield from _FEW_ROWS[: batch_shape.rows]
-        # A single row often takes another course, and it takes three alike to see what grows with the square.
+        # A single row often takes other operators, and it takes three alike to see what grows with the square.
         found = traces.by_rows
         if (
             batch_shape.rows >= _ROWS_WHERE_SQUARES_MATTER

@@ -86,7 +86,7 @@ class Loop:
             **{key: getattr(self.run, key) for key in ("epoch", "losses", "metrics", "lr")},
             "modes": {name: mode for name, mode in self._modes().items() if mode != self._initial_modes.get(name)},
             "engine": self.engine.state_dict(),
-            "steward": self.guard.state_dict(),
+            "steward": self.guard.state_dict(),  # its name in format 1
             "place": asdict(self._cursor),
             "random": RandomState.capture(self.engine.device).to_dict(),
             "data": self.train.stream.state() if self.train.stateful else None,

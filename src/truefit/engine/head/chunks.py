@@ -136,7 +136,7 @@ def _to_gradient(logits: Tensor, labels: Tensor, smoothing: float, wanted: bool)
     return losses
 
 
-# As one operator it takes the same course for any number of labels, which a memory trace needs.
+# As one operator it is the same for any number of labels, which a memory trace needs.
 _LIBRARY = torch.library.Library("truefit", "FRAGMENT")
 if not hasattr(torch.ops.truefit, "chunked_cross_entropy"):
     _LIBRARY.define(

@@ -129,7 +129,7 @@ def _study(subject: Subject, rows: int, options: dict[str, Any], *, needs_graph:
 
 @contextmanager
 def _nothing_saved(sizes: list[int]) -> Iterator[None]:
-    """Under `no_grad`, code may take another course. Here it takes the same, in as little memory."""
+    """Under `no_grad`, code may take another path. Here it takes the same, in as little memory."""
 
     def drop(tensor: Tensor) -> None:
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(view_base(tensor), nn.Parameter)

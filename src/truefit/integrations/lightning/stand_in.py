@@ -14,7 +14,7 @@ class TrainerStandIn:
     """The part of Lightning's Trainer that has a true answer here. Any other attribute is refused.
 
     Attributes:
-        course: None while the module is being set up, when no run is known.
+        run_info: None while the module is being set up, when no run is known.
         length_was_read: whether the module has asked how long the run is.
     """
 
