@@ -297,10 +297,10 @@ def test_time_first_batches(options, batch_dim, by_loss):
 @pytest.mark.parametrize("batch_dim", [0, {"weight": None}])
 def test_a_part_of_the_batch_that_all_rows_share(batch_dim, size):
     def batches(own):
-        return SimpleNamespace(weight=torch.rand(8).double(), **dict(zip("xy", batch_of(), strict=True)))
+        return {"weight": torch.rand(8).double(), **dict(zip("xy", batch_of(), strict=True))}
 
     def make_step(own):
-        return lambda model, batch: F.cross_entropy(model(batch.x), batch.y, weight=batch.weight)
+        return lambda model, batch: F.cross_entropy(model(batch["x"]), batch["y"], weight=batch["weight"])
 
     engine = compare(make_step, {"plan": Plan(micro_batch=size), "batch_dim": batch_dim}, batches=batches)
     assert engine.way.startswith("gradient accumulation" if batch_dim else "split calls")

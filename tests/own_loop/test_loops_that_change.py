@@ -118,6 +118,10 @@ def attack(own, model, batch):
     return ce(model((inputs + 0.1 * inputs.grad.sign()).detach()), batch)
 
 
+def penalty_on_the_weights_by_rows(own, model, batch):
+    return ce(model(batch[0]), batch) + torch.tensor(own.late) * model[0].weight.square().sum() / len(batch[0])
+
+
 def late_hooks(own, model, batch):
     return ce(model(batch[0]), batch)
 
@@ -182,6 +186,7 @@ def train(function, plan):
         reads_a_gradient,
         state_in_the_batch,
         attack,
+        penalty_on_the_weights_by_rows,
         late_hooks,
     ],
 )

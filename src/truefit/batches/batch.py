@@ -117,6 +117,10 @@ class Batch:
         """The batch for a step that runs once."""
         return nullcontext(self)
 
+    def upstream(self) -> list[tuple[Tensor, Tensor]]:
+        """The tensors that its own were detached from, each with the gradient that it is due."""
+        return []
+
     def map_python_rows(self, function: Callable[[int, Any], Any]) -> Any:
         """A micro-batch's data, with the function applied to each row's number and values in lists, and to arrays."""
 

@@ -1,14 +1,15 @@
 """A batch of the user's own loop, which may keep state in it, or read its gradient afterwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.batches.batch_dim import BatchDim, rows_first
 from truefit.core import torch_private, tree
 from truefit.core.outside import Outside
 
@@ -19,6 +20,18 @@ class BorrowedBatch(Batch):
 
     is_borrowed: bool = True
     original: Any = None
+    detached: Sequence[tuple[Tensor, Tensor]] = ()
+
+    @classmethod
+    def of(cls, data: Any, batch_dim: BatchDim) -> Self:
+        """A graph behind the data is cut off, so that no probe or micro-batch goes through it."""
+        pairs = {id(t): (t, t.detach().requires_grad_()) for t in tree.tensors(data) if t.requires_grad}
+        own = tree.map_tensors(lambda t: pairs[id(t)][1] if id(t) in pairs else t, data) if pairs else data
+        with torch.enable_grad():
+            return cls(rows_first(own, batch_dim), original=rows_first(data, batch_dim), detached=[*pairs.values()])
+
+    def upstream(self) -> list[tuple[Tensor, Tensor]]:
+        return [(source, leaf.grad) for source, leaf in self.detached if leaf.grad is not None]
 
     @contextmanager
     def for_one_pass(self, device: torch.device) -> Iterator[Batch]:

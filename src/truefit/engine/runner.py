@@ -29,9 +29,10 @@ from truefit.engine.microbatch.method import Logs
 from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
-from truefit.engine.objective import Objective
+from truefit.engine.objective import Objective, Outcome
 from truefit.engine.scaling import LossScale
 from truefit.engine.tracing.formula import has_no_target
+from truefit.engine.tracing.sites import Sites
 from truefit.task import Task
 
 T = TypeVar("T")
@@ -89,6 +90,7 @@ class Runner:
         self.budget: int | None = None
         self.keeps_logs, self.is_sized_for_accumulation = True, False
         self._is_stateful = self._has_warned_of_logs = self._is_whole = False
+        self._may_scale = True
         self._trimmed: list[Batch] | None = None
         self._modules, self._recorder = modules_of(task), Recorder()
         self._checkpointing = ActivationCheckpointing(task.model, device)
@@ -107,7 +109,7 @@ class Runner:
         self._checkpointing.choose(plan.recompute)
         self.plan, self.way = plan, WHOLE
         self.objective = Objective(self.task, self.device, plan.precision, mesh=self.mesh, keeps_logs=self.keeps_logs)
-        room = Room(self.device, self.budget)
+        room = Room(self.device, self.budget, any(lever.needs_grad_mode for lever in self._levers))
         self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._levers, room)
         self.splitter = Splitter(self.objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)
@@ -123,7 +125,7 @@ class Runner:
     def backward(self, batch: Batch) -> Logs:
         """Leaves the batch's gradient in `.grad`. If it fails, all that the step has changed is as before."""
         batch = self.mesh.whole(batch, compare=True) if self.checked else batch
-        scale = self.scale.value if self.plan.precision == "fp16" else 1.0
+        scale = self.scale.value if self.plan.precision == "fp16" and self._may_scale else 1.0
         by_calls = self.splitter.calls is not None and batch.is_split_by(self.plan)
         with self._undone_on_failure(batch) as start, ExitStack() as until_done:
             with self.mesh.installed(), self._training_pass(), self._or_a_slower_way(), torch.enable_grad():
@@ -131,11 +133,12 @@ class Runner:
                 self._is_whole = len(micro_batches) == 1 and not by_calls
                 with self._whole_batch_pass(batch), self._checkpointing.applied(audit=self.checked):
                     if len(micro_batches) == 1:
-                        logs = self._run_once(micro_batches[0], start, scale, until_done)
+                        with nullcontext() if scale == 1 else self.gradients.hooks_silenced():
+                            logs = self._run_once(micro_batches[0], start, scale, until_done)
                     else:
                         with self._in_micro_batches(batch, micro_batches, start, scale) as checked:
                             logs = self.splitter.method.backward(batch, checked, self.gradients, scale)
-            self._finish(logs, start, scale, calls_hooks=len(micro_batches) > 1)
+            self._finish(logs, start, scale, calls_hooks=len(micro_batches) > 1 or scale != 1)
         return logs
 
     def step(self) -> None:
@@ -179,6 +182,7 @@ class Runner:
             if logs and math.isnan(logs["loss"]) and self._has_no_target(batch, start):
                 return {}
         self.gradients.finish()
+        self._go_on_behind(batch)
         return logs
 
     @contextmanager
@@ -193,6 +197,13 @@ class Runner:
                 self.splitter.check_if_due(batch, micro_batches, self.gradients, scale)
             with self.splitter.accumulating(self._trimmed or micro_batches, start):
                 yield self._trimmed or micro_batches
+            self._go_on_behind(batch)
+
+    def _go_on_behind(self, batch: Batch) -> None:
+        """Into the graph that made the batch, once."""
+        if pairs := batch.upstream():
+            self.gradients.add(*zip(*pairs, strict=True))
+            self.gradients.finish()
 
     def _has_no_target(self, batch: Batch, start: Snapshot) -> bool:
         """Whether a loss is NaN for that reason, which a watched pass from the same state tells."""
@@ -209,7 +220,7 @@ class Runner:
         """The user's step, and its `loss.backward()`."""
         if scale == 1:
             self.gradients.show_earlier()
-        outcome = self.objective.run(batch)
+        outcome = self.objective.run(batch) if scale == 1 else self._run_to_be_scaled(batch)
         if calls is not None:
             self.splitter.require_a_split_call()
         if outcome.count is not None and outcome.count == 0:
@@ -224,6 +235,17 @@ class Runner:
                 retain = (scale != 1 or batch.is_borrowed or calls is not None) and self.gradients.follow([loss])
                 (loss if scale == 1 else loss * scale).backward(retain_graph=retain)
         return outcome.numbers(loss)
+
+    def _run_to_be_scaled(self, batch: Batch) -> Outcome:
+        """A step that works on gradients itself knows nothing of the fp16 scale, so it gets none."""
+        if not self.checked or self.mesh.size > 1 or self.plan.compile:
+            return self.objective.run(batch)
+        with Sites() as sites:
+            outcome = self.objective.run(batch)
+        if sites.log.touches_gradients:
+            self._may_scale = False
+            raise Retry
+        return outcome
 
     def _training_pass(self) -> AbstractContextManager[None]:
         contexts = [lever.training_pass() for lever in self._levers]
@@ -279,7 +301,7 @@ class Runner:
             self.gradients.call_hooks()
         self.grad_norm = self.gradients.norm()
         if name := self.gradients.first_not_finite(self.grad_norm):
-            if self.plan.precision == "fp16" and self.scale.lower():
+            if self.plan.precision == "fp16" and self._may_scale and self.scale.lower():
                 raise Retry
             raise self._not_finite(f"The gradient of {name!r} is not finite")
         if self.plan.precision == "fp16":

@@ -13,9 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
-from truefit.batches.batch_dim import BatchDim, rows_first
+from truefit.batches.batch_dim import BatchDim
 from truefit.batches.borrowed import BorrowedBatch
-from truefit.core import tree
 from truefit.core.arguments import parse_memory, positive_number
 from truefit.core.devices import PRECISIONS
 from truefit.core.errors import BudgetError, ConfigError
@@ -124,25 +123,18 @@ class Engine:
 
     @contextmanager
     def _prepared(self, data: Any) -> Iterator[tuple[Runner, Batch]]:
-        """Meets the user's loop as it stands: its gradients so far, its autocast, and any graph behind the batch."""
-        sources = {id(tensor): tensor for tensor in tree.tensors(data) if tensor.requires_grad}
-        leaves = {key: tensor.detach().requires_grad_() for key, tensor in sources.items()}
-        detached = tree.map_tensors(lambda tensor: leaves.get(id(tensor), tensor), data) if sources else data
-        with torch.enable_grad():
-            dims = self._task.batch_dim
-            batch = BorrowedBatch(rows_first(detached, dims), original=rows_first(data, dims))
+        """Meets the user's loop as it stands: the state of its model, its gradients so far, and its autocast."""
+        batch = BorrowedBatch.of(data, self._task.batch_dim)
         runner, guard = self._runner, self._guard = self._for_this_state()
-        runner.steps, gradients = self._calls, runner.gradients
-        with _outside_autocast(runner.device), gradients.aside(then_add=True, parameters=True):
-            with guard.in_force(batch):
-                if not guard.has_chosen:
-                    guard.choose(
-                        self._given and replace(self._given, precision=runner.plan.precision), STEPS_IF_UNKNOWN
-                    )
-                yield runner, batch
-            if reached := [key for key, leaf in leaves.items() if leaf.grad is not None]:
-                gradients.follow(outputs := [sources[key] for key in reached])
-                torch.autograd.backward(outputs, [leaves[key].grad for key in reached])
+        runner.steps = self._calls
+        with (
+            _outside_autocast(runner.device),
+            runner.gradients.aside(then_add=True, parameters=True),
+            guard.in_force(batch),
+        ):
+            if not guard.has_chosen:
+                guard.choose(self._given and replace(self._given, precision=runner.plan.precision), STEPS_IF_UNKNOWN)
+            yield runner, batch
         self._calls += 1
 
     def _for_this_state(self) -> tuple[Runner, BudgetGuard]:

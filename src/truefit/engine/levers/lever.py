@@ -25,6 +25,7 @@ class Lever:
     sized: bool  # whether the plan has no room for what the lever saves
 
     name: ClassVar[str]  # its field of the Plan
+    needs_grad_mode: ClassVar[bool] = False  # whether a pass that is only studied must keep gradients on
     needs_one_process: ClassVar[bool] = False
     # With either of these two, `propose` may search again. One that saves is also tried where nothing else fits,
     # and the run is planned anew if it fails.

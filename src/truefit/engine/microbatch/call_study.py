@@ -156,7 +156,7 @@ class CallStudy:
         if (rows := min(total, found.rows_that_fit(self._room, self._size))) <= self._size:
             return
         quiet, many, few = Quiet(), Sites(), Sites()
-        with unless_out_of_memory(), self._trial(), found.forward_only(), quiet:
+        with unless_out_of_memory(), self._trial(), found.forward_only(self._room), quiet:
             tensors = self._arguments.sample(cut.dims, 0, rows)
             with many:
                 whole = self._call(tensors)

@@ -92,11 +92,11 @@ def check_at_size(method: Method, proof: Proof, batch: Batch, size: int, room: R
 
     with unless_out_of_memory():
         many = objective.calls = CallLog()
-        with _trial(method), proof.study.forward_only(), quiet:
+        with _trial(method), proof.study.forward_only(room), quiet:
             whole, formula = mesh.run(sample, as_a_whole)
         allowed = rounding.tolerance(max(mesh.gather(rounding.coarsest_epsilon(quiet.dtypes))))
         few = objective.calls = CallLog()
-        with _trial(method), proof.study.forward_only(), quiet:
+        with _trial(method), proof.study.forward_only(room), quiet:
             split = method.forward(sample, micro_batches, Observer())
         if mesh.size == 1 and (site := first_different(many.sites, few.sites)):
             raise Unsplittable(f"{site} runs for {rows} rows and not for a micro-batch, or the other way round")

@@ -35,10 +35,13 @@ def check(
     gradients: Gradients | None,
     scale: float,
     trim: Callable[[Batch], Batch] = lambda micro_batch: micro_batch,
+    *,
+    boosted: bool = True,
 ) -> bool:
     """Refuses a method that gets the sample wrong when it is cut in two before row `cut`, and trimmed.
 
     False says that the sample showed nothing, having no target. With no `gradients` it compares the losses alone.
+    A `boosted` gradient shows clipping, and hides one that bypasses the loss, which the Tracker looks for.
     It leaves no trace.
     """
     objective, mesh = method.objective, method.objective.mesh
@@ -65,7 +68,7 @@ def check(
         method.study(sample)
     if method.tolerant:
         return True
-    if not any(mesh.gather(torch.float16 in quiet.dtypes)):
+    if boosted and not any(mesh.gather(torch.float16 in quiet.dtypes)):
         scale *= BOOST
     studied, method = method, method.for_check()
 

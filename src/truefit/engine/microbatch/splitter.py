@@ -225,7 +225,8 @@ class Splitter:
         cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
             try:
-                shown = graphs and check(self.method, batch.take(graphs.unequal_few(rows)), cut, gradients, scale)
+                unequal = graphs and batch.take(graphs.unequal_few(rows))
+                shown = unequal and check(self.method, unequal, cut, gradients, scale, boosted=False)
                 runs = (check(self.method, s, cut, gradients, scale) for s in self._samples(batch, rows))
                 self._due = not (any(runs) or shown)
             except Exception as error:

@@ -45,10 +45,14 @@ class Subject(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """The memory that checks and masks may take. `budget` is None if none was stated."""
+    """The memory that checks and masks may take. `budget` is None if none was stated.
+
+    A loss in chunks `needs_grad_mode` to save its memory.
+    """
 
     device: torch.device
     budget: int | None = None
+    needs_grad_mode: bool = False
 
     def for_masks(self) -> float:
         return _MASKS_SHARE * (self.budget or gauge.capacity(self.device))
@@ -75,8 +79,11 @@ class Study:
         """In a pass under `forward_only`."""
         return int(room.for_check(self.saved_by_a_row * micro_batch) / max(self.peak_of_a_row, 1))
 
-    def forward_only(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.needs_graph else _nothing_saved([])
+    def forward_only(self, room: Room) -> AbstractContextManager[Any]:
+        if self.needs_graph:
+            return nullcontext()
+        shows_more = self.tracker.has_hooks or self.tracker.steers_gradients
+        return _nothing_saved([]) if room.needs_grad_mode or shows_more else torch.no_grad()
 
 
 def study(subject: Subject, rows: int, **options: Any) -> Study:

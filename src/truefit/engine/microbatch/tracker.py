@@ -47,6 +47,7 @@ class Tracker(TorchDispatchMode):
         draws: each random draw in order, or None for one that no micro-batch can be given its part of.
         sites: the torch functions that were called.
         has_hooks: whether a gradient hook was registered, or a custom backward of the user's met.
+        steers_gradients: whether a line of the user's cuts a tensor from the graph.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Tracker(TorchDispatchMode):
         self.inconclusive: str | None = None
         self.draws: list[Draw | None] = []
         self.sites: set[Site] = set()
-        self.has_hooks = False
+        self.has_hooks = self.steers_gradients = False
         self._rows, self._may_read_sums, self._lenient, self._is_told = rows, may_read_sums, lenient, is_told
         self.marks = Marks()
         self.read = self.marks.read
@@ -101,7 +102,9 @@ class Tracker(TorchDispatchMode):
                     self._follow_gradient(tensor, partial(torch_private.run_node, node, number))
 
     def _follow_gradient(self, tensor: Tensor, function: Callable[[Tensor], Any]) -> None:
-        with modes_off():
+        with modes_off(), torch.no_grad():
+            if any(result.any() for result in tree.tensors(function(torch.zeros_like(tensor)))):
+                self.note("a custom backward or a hook adds a gradient of its own, such as that of an auxiliary loss")
             if (mark := self.read(tensor)).owners is None:
                 return
             self._write(gradient := torch.ones_like(tensor), Mark(owners=mark.owners, learned=True))
@@ -124,11 +127,14 @@ class Tracker(TorchDispatchMode):
         name = plain_name(function)[0]
         self.sites.add(site := site_of(name))
         self.has_hooks |= name in ("register_hook", "retain_grad")
+        self.steers_gradients |= name in ("detach", "data", "set_grad_enabled") and bool(site.file) and not site.trusted
         if self._fewer is not None and args and torch.is_tensor(args[0]) and not torch_private.in_function_transform():
             with modes_off():
                 self._site = site
                 if name in _READS:
                     self._note_read(args[0])
+                elif name == "backward":
+                    self.note(f"{site} makes a backward pass of its own")
                 elif name == "grad" and function is not torch.autograd.grad and not (site.trusted or self._lenient):
                     self.note(f"{site} reads a gradient, of which a micro-batch has only a part")
                 elif not site.trusted:

@@ -327,7 +327,7 @@ class _Series:
         self._number, self._first_rows, self._total = as_number(first.value), rows, 0.0
         self.is_zero = True  # which fits every kind of growth, and so shows none
         self._differentiable = getattr(first.value, "requires_grad", False)
-        self.possible = {Growth.SAME} if self._number is None else set(Growth)
+        self.possible = {Growth.PER_ROW, Growth.SAME} if self._number is None else set(Growth)
         if not first.declared:
             self.possible.discard(Growth.DECLARED)
 
@@ -336,6 +336,9 @@ class _Series:
         if number is None or self._number is None:
             if not isinstance(given.value, Tensor) or not identical(given.value.detach(), self._first):
                 self.possible.clear()
+            elif self.is_zero and given.value.any():
+                self.is_zero = False
+                self.possible.discard(Growth.PER_ROW)
             return
         self._total, self.is_zero = self._total + number, self.is_zero and number == 0
         holds = {

@@ -79,11 +79,12 @@ class CallLog:
 
     Attributes:
         numbers: the Python numbers with which the user's lines compute, each with the shape of a result.
+        touches_gradients: whether one of the user's lines makes a backward pass, or reads a `.grad`.
         known: if it is set, a write from any other line is stopped.
     """
 
     def __init__(self, known: set[Site] | None = None) -> None:
-        self.sites, self.known = set[Site](), known
+        self.sites, self.known, self.touches_gradients = set[Site](), known, False
         self.numbers: dict[Number, torch.Size | None] = {}
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
@@ -91,6 +92,7 @@ class CallLog:
         self.sites.add(site := site_of(name))
         if site.trusted or site.file is None:
             return call()
+        self.touches_gradients |= name == "backward" or (name == "grad" and function is not torch.autograd.grad)
         if in_place and self.known is not None and site not in self.known:
             raise NewWrite
         result = call()
@@ -140,7 +142,8 @@ class NumberChanges:
 
     def __init__(self) -> None:
         self._known: dict[Site, set[Any]] = {}
-        self._changes: Counter[Site] = Counter()
+        self._changes: Counter[Any] = Counter()
+        self._with_a_zero: set[Site] = set()
 
     def call_for_a_check(self, log: CallLog, *, just_checked: bool) -> bool:
         """At a line's first new number, and its second, fourth and so on, since a schedule brings one each time."""
@@ -154,8 +157,11 @@ class NumberChanges:
                 self._known[site] = {number for own, number in log.numbers if own == site}
         for site, number in new:
             self._known[site].add(number)
-        self._changes.update(() if just_checked else sites)
-        return not just_checked and any(self._changes[site].bit_count() == 1 for site in sites)
+        # Counted apart, since another schedule on the same line may have changed many times.
+        before, self._with_a_zero = self._with_a_zero, {site for site, number in log.numbers if number == 0}
+        changes = [] if just_checked else [*sites, *((site, 0) for site in sites & before - self._with_a_zero)]
+        self._changes.update(changes)
+        return any(self._changes[change].bit_count() == 1 for change in changes)
 
 
 def _is_size(key: Number, shape: torch.Size | None) -> bool:

@@ -165,6 +165,8 @@ class Watch(TorchFunctionMode):
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, in_place = rules.plain_name(function)
+        if name == "backward":
+            self._escape = f"{_here(name)} makes a backward pass of its own"
         read = args[:1] if name in rules.READS_ONE else () if name in rules.READS_NONE else (*args, *kwargs.values())
         marked = [(tensor, mark) for tensor in _tensors(read) if (mark := self._read(tensor)) is not None]
         if not marked:

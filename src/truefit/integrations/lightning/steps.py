@@ -97,7 +97,7 @@ class Recipe:
                 f'training_step must return the loss tensor, or a dict with "loss", and it returned {given}. '
                 "To leave batches out, filter them in the loader."
             )
-        return logs | {"loss": loss}
+        return {"terms/loss" if name == "loss" else name: value for name, value in logs.items()} | {"loss": loss}
 
     def validate(self, batch: Any, index: int) -> tuple[Logbook, Callable[[], None]]:
         """What `validation_step` logs, and a function that keeps what it did to attributes and metric objects."""
