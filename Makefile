@@ -1,15 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A process for each core. The tests outside tests/cuda expect device="auto" to be the CPU.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-gpu lint format
+.PHONY: demo test test-slow test-all test-gpu lint format
 
 demo: .venv/.base
 	$(BIN)/truefit demo
 
-# A process for each core. The tests outside tests/cuda expect device="auto" to be the CPU.
 test: .venv/.dev
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -q -rfEs tests/cuda

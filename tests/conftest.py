@@ -6,6 +6,13 @@ import pytest
 from tests.distributed.ranks import Ranks
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _ctrl_c():
     """A shell's background job ignores it, and so would the processes that it starts."""

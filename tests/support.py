@@ -5,12 +5,18 @@ import dataclasses
 import random
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
 from truefit import Task, Trainer
+
+
+def slow(value):
+    """One more case of a test whose other cases are quick ones."""
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def sgd(parameters):

@@ -20,7 +20,7 @@ from truefit.checkpoint.loading import load_weights
 from truefit.checkpoint.store import Store
 from truefit.core.errors import CheckpointError, TruefitWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 
 def start(function):

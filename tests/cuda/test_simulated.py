@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow  # it builds a back end
+
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="they run on this process's accelerator")
 def test_all_pass_on_the_simulated_device():

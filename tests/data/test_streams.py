@@ -22,6 +22,8 @@ from tests.training.test_resume import Crash
 from truefit import Plan, Trainer, TruefitWarning, find_plan, verify
 from truefit.data.source import Source
 
+pytestmark = pytest.mark.slow  # loader workers and replicas
+
 BUDGET = "100GB"
 
 

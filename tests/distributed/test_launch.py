@@ -25,6 +25,8 @@ SCRIPT = """
 import os, sys, torch, truefit
 from tests.support import *
 
+pytestmark = pytest.mark.slow  # real processes
+
 class Announce(truefit.Callback):
     def on_update(self, run):
         print("step", run.steps, flush=True)

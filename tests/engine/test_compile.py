@@ -6,6 +6,8 @@ from torch import nn
 from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, points, traces_of
 from truefit import Callback, Plan, PlanError, verify
 
+pytestmark = pytest.mark.slow  # a compiler
+
 
 @pytest.fixture(autouse=True)
 def traced_only(request):

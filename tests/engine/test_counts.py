@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.engine.test_refusals import assert_takes_split_calls
-from tests.support import assert_trains_like_plain_loop, make_task, mlp, points, sequences, tagger, token_loss
+from tests.support import assert_trains_like_plain_loop, make_task, mlp, points, sequences, slow, tagger, token_loss
 from truefit import Plan, Trainer, verify
 
 # The rows that the Engine checks first have no positive, one, or only those.
@@ -62,7 +62,7 @@ def task_of(spelling, labels):
     return make_task(mlp(), data, data[:7], step=step)
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [slow(1), 3])
 @pytest.mark.parametrize("labels", LABELS)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_count_is_that_of_the_whole_batch(name, labels, size):

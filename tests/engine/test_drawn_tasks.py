@@ -1,5 +1,6 @@
 """Drawn models, losses, masks, batch sizes and plans, each against a plain loop."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -8,6 +9,8 @@ from torch import nn
 
 from tests.support import assert_trains_like_plain_loop, make_task, sequences, token_loss
 from truefit import Plan
+
+pytestmark = pytest.mark.slow  # a random search
 
 CLASS_WEIGHTS = torch.linspace(0.2, 3, 7, dtype=torch.float64)
 

@@ -154,6 +154,7 @@ def test_a_probe_near_its_limit_works_out_each_kind_of_call_once(monkeypatch):
 
 
 @pytest.mark.parametrize("plan", [Plan(), Plan(micro_batch=3, recompute=True)], ids=repr)
+@pytest.mark.slow
 def test_a_run_keeps_no_object_for_an_update_a_validation_or_a_save(plan, tmp_path):
     counts = []
 

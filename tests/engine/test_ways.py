@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
-from tests.support import fit, make_task, mlp, points
+from tests.support import fit, make_task, mlp, points, slow
 from truefit import Plan, PlanError, verify
 
 ACCUMULATION, CACHING, CALLS = "gradient accumulation", "gradient caching", "split calls"
@@ -175,7 +175,7 @@ TERMS = {
 
 
 @pytest.mark.parametrize(
-    "plan", [Plan(micro_batch=4), Plan(micro_batch=1), Plan(micro_batch=5, recompute=True)], ids=str
+    "plan", [Plan(micro_batch=4), slow(Plan(micro_batch=1)), slow(Plan(micro_batch=5, recompute=True))], ids=str
 )
 @pytest.mark.parametrize("name", TERMS)
 def test_a_term_of_the_step(name, plan):

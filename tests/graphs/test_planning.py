@@ -16,6 +16,8 @@ from truefit.memory.ledger import Ledger
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.forecast import Forecast
 
+pytestmark = pytest.mark.slow  # they fill real memory
+
 UNEQUAL = [(3 + number % 5, 4 + number % 7) for number in range(20)] + [(60, 30), (8, 200), (40, 90)]
 
 

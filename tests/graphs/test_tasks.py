@@ -165,6 +165,7 @@ def test_a_split_run_resumes_to_the_same_bits(tmp_path):
     assert_same_state(resumed.model, straight.model)
 
 
+@pytest.mark.slow
 def test_truefit_works_without_pyg():
     script = """
 import sys

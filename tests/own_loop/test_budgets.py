@@ -13,6 +13,8 @@ from tests.support import points
 from truefit import Engine, TruefitWarning
 from truefit.memory.gauge import PeakMeter
 
+pytestmark = pytest.mark.slow  # they fill real memory
+
 
 def assert_same_gradients(model, plain, rtol=1e-9):
     found, expected = ([p.grad for p in each.parameters()] for each in (model, plain))

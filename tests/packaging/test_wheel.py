@@ -26,6 +26,8 @@ import truefit
 from truefit.cli.main import main
 from truefit.recipes.digits import load_digits
 
+pytestmark = pytest.mark.slow  # it builds a wheel
+
 assert truefit.__file__.startswith(sys.argv[1])
 for name in dir(truefit):
     getattr(truefit, name)

@@ -9,6 +9,8 @@ from tests.support import assert_trains_like_plain_loop, fit, make_task, mlp, pl
 from truefit import BudgetError, Callback, Plan, TruefitWarning, find_plan
 from truefit.memory import gauge
 
+pytestmark = pytest.mark.slow  # they fill real memory
+
 
 def hungry_task(rows=100, val_data=None, **options):
     """A plain update holds 3.2 MB for each row."""

@@ -18,6 +18,8 @@ from truefit.engine.levers.onednn import _shapes
 from truefit.planner import speed
 from truefit.planner.forecast import Forecast
 
+pytestmark = pytest.mark.slow  # they time real passes
+
 LONG = 10_000  # updates, which are still too few to compile for
 
 

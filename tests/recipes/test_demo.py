@@ -2,10 +2,13 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from truefit.core.arguments import parse_memory
 from truefit.recipes.digits import load_digits
+
+pytestmark = pytest.mark.slow  # a process of its own
 
 
 def test_the_digits_are_all_there_and_none_is_in_both_parts():

@@ -12,7 +12,10 @@ from truefit import Plan
 from truefit.training.run_report.page import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="there is no chromium or google-chrome on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(BROWSER is None, reason="there is no chromium or google-chrome on PATH"),
+]
 
 
 @pytest.fixture(scope="module")

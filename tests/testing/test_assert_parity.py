@@ -23,6 +23,7 @@ def test_a_parity_model_is_abstract():
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.slow
 def test_convnets_1000_steps_are_those_of_a_plain_loop_to_the_bit(precision):
     torch.manual_seed(1)
     model = ConvNet()

@@ -9,6 +9,8 @@ import pytest
 
 from tests.training import killed_job
 
+pytestmark = pytest.mark.slow  # real kills
+
 EPOCHS = 6
 
 

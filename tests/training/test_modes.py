@@ -156,6 +156,7 @@ def test_a_frozen_module_with_two_parents_stays_frozen():
 
 
 @pytest.mark.parametrize("layer", [Folding, Rebinding])
+@pytest.mark.slow
 def test_replicas_fold_and_unfold(layer):
     model, losses, _ = plain(build(layer))
     run = fit(build(layer), Plan(replicas=2), max_epochs=2)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from tests.support import assert_trains_like_plain_loop, fit, make_task, token_loss
+from tests.support import assert_trains_like_plain_loop, fit, make_task, slow, token_loss
 from truefit import ConfigError, Plan, Task, Trainer, verify
 
 
@@ -44,7 +44,7 @@ def hardest_rows(logits, labels):
         ({"loss": hardest_rows}, "gradient caching"),
     ],
 )
-@pytest.mark.parametrize("batch_size", [32, 35])
+@pytest.mark.parametrize("batch_size", [32, slow(35)])
 def test_they_train_and_validate_like_a_plain_loop(how, way, batch_size):
     right = {"right": lambda logits, labels: (logits.argmax(2) == labels)[labels >= 0]}
     options = {"collate": collate, "batch_dim": 1, "batch_size": batch_size, "metrics": right}

@@ -13,6 +13,8 @@ from tests.zoo.comparison import PlainLoop
 from tests.zoo.registry import ZOO
 from truefit import Plan, PlanError
 
+pytestmark = pytest.mark.slow  # 83 models
+
 SETTINGS = {
     "whole": {"plan": Plan()},
     "micro-batches": {"plan": Plan(micro_batch=4)},
