@@ -1,4 +1,4 @@
-"""A plain loop beside truefit under a budget: peak memory from outside, time an update, and the losses.
+"""A plain loop beside the Trainer and an Engine under a budget: peak memory from outside, time an update, and the losses.
 
 python benchmarks/budget.py [vit224 | finetune_vit | late_long_batch | batch_norm]
 """
@@ -26,9 +26,10 @@ def child(name: str, side: str) -> None:
         task.shuffle = False
     else:
         task = workloads.build(name)
-    if side == "plain":
-        losses, seconds = workloads.plain_loop(task, steps)
-        print(json.dumps({"losses": losses, "seconds": seconds, "plan": "a plain loop"}))
+    if side != "trainer":
+        losses, seconds = workloads.plain_loop(task, steps, memory if side == "engine" else None)
+        title = f"that loop with an Engine in {memory}" if side == "engine" else "a plain loop"
+        print(json.dumps({"losses": losses, "seconds": seconds, "plan": title}))
         return
     stopwatch = workloads.Stopwatch()
     trainer = truefit.Trainer(
@@ -39,12 +40,12 @@ def child(name: str, side: str) -> None:
 
 
 def main(name: str) -> None:
-    plain, planned = (run_fresh(__file__, name, side) for side in ("plain", "truefit"))
-    for result in (plain, planned):
+    plain, *planned = (run_fresh(__file__, name, side) for side in ("plain", "engine", "trainer"))
+    for result in (plain, *planned):
         ratio = sum(result["seconds"][4:]) / sum(plain["seconds"][4:])
         print(f"{result['plan']}: peak {result['peak'] / 1e6:.0f} MB, {ratio:.2f} of the plain loop's time")
         print("  losses", *(f"{loss:.6f}" for loss in result["losses"]))
-    difference = max(abs(a - b) for a, b in zip(plain["losses"], planned["losses"], strict=True))
+    difference = max(abs(a - b) for each in planned for a, b in zip(plain["losses"], each["losses"], strict=True))
     print(f"largest difference in a loss: {difference:.1e}")
 
 

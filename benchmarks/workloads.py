@@ -146,23 +146,29 @@ def build(name: str) -> truefit.Task:
     return WORKLOADS[name]()
 
 
-def plain_loop(task: Any, steps: int) -> tuple[list[float], list[float]]:
-    """The losses and the seconds of a hand-written loop's updates, on the data in order."""
+def plain_loop(task: Any, steps: int, memory: str | None = None) -> tuple[list[float], list[float]]:
+    """The losses and the seconds of a hand-written loop's updates, on the data in order. A budget brings an Engine."""
     model, data = task.model.train(), task.train_data
     if not isinstance(data, torch.utils.data.DataLoader):
         data = torch.utils.data.DataLoader(data, task.batch_size, collate_fn=task.collate or default_collate)
     optimizer = task.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
     losses, seconds = [], []
+
+    def step(model: nn.Module, batch: Any) -> torch.Tensor:
+        if task.loss:
+            output = model(batch[0])
+            return task.loss(getattr(output, "logits", output), batch[1])
+        return task.step(model, batch) if task.step else model(**batch).loss
+
+    engine = memory and truefit.Engine(model, step, optimizer=optimizer, memory=memory)
     while len(losses) < steps:
         for batch in data:
             start = time.perf_counter()
             optimizer.zero_grad()
-            if task.loss:
-                output = model(batch[0])
-                loss = task.loss(getattr(output, "logits", output), batch[1])
+            if engine:
+                loss = engine.backward(batch)
             else:
-                loss = task.step(model, batch) if task.step else model(**batch).loss
-            loss.backward()
+                (loss := step(model, batch)).backward()
             optimizer.step()
             losses.append(loss.item())
             seconds.append(time.perf_counter() - start)

@@ -64,6 +64,18 @@ def hook_beyond_a_threshold(own, model, batch):
     return ce(logits, batch)
 
 
+def threshold_inside_a_hook(own, model, batch):
+    logits = model(batch[0])
+    logits.register_hook(lambda gradient: gradient / max(1, gradient.shape[0] // 16))
+    return ce(logits, batch)
+
+
+def average_before_a_scheduled_layer(own, model, batch):
+    own.second[0].bias.data.lerp_(model[-1].bias.data, 0.5)
+    model[2].p = 0.1 + own.late / 2
+    return ce(model(batch[0]), batch)
+
+
 def no_gradient_beyond_a_threshold(own, model, batch):
     with torch.set_grad_enabled(len(batch[0]) <= 16):
         hidden = model[0](batch[0])
@@ -178,6 +190,8 @@ def train(function, plan):
         hook_beyond_a_threshold,
         no_gradient_beyond_a_threshold,
         weight_of_the_gradient_alone,
+        threshold_inside_a_hook,
+        average_before_a_scheduled_layer,
         dropout_rate,
         second_network_starts_training,
         average_that_the_loss_ignores,

@@ -178,7 +178,8 @@ class SplitCalls:
                     break
             with torch_private.function_modes_off():
                 is_known = not (first_new(sites.log.sites, cut.sites) or has_effects(start) or has_effects(given))
-            is_known &= not self._numbers.call_for_a_check(sites.log, just_checked=kind in self._fresh)
+            if is_known and self._numbers.call_for_a_check(sites.log, just_checked=kind in self._fresh):
+                is_known = self._still_holds(kind, module, forward, arguments, cut)
             if is_known:
                 self.split.add(module)
                 return joined(outputs, cut.output_dims, cut.output_ndims)
@@ -188,11 +189,17 @@ class SplitCalls:
         # The call has done what its study did not. It is studied again, and if that has just been done, runs whole.
         start.restore()
         given.restore()
-        if kind in self._fresh or kind not in self._cuts:
+        if kind not in self._cuts or (kind in self._fresh and self._cuts[kind] is cut):
             self._cuts[kind] = None
-        else:
+        elif self._cuts[kind] is cut:
             del self._cuts[kind], self._compared_at[kind]
         raise Retry
+
+    def _still_holds(self, kind: Hashable, module: nn.Module, forward: Any, arguments: Arguments, cut: Cut) -> bool:
+        """Studies the call again in mid-step, which spares the step a second run if nothing has changed."""
+        del self._cuts[kind], self._compared_at[kind]
+        now = self._cut_of(kind, module, forward, arguments)
+        return now is not None and (now.dims, now.output_dims, now.draws) == (cut.dims, cut.output_dims, cut.draws)
 
     def _inside(self, module: nn.Module, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
         self._depth, self._replayed = self._depth + 1, module

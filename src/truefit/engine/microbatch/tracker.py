@@ -68,7 +68,7 @@ class Tracker(TorchDispatchMode):
         self.inconclusive: str | None = None
         self.draws: list[Draw | None] = []
         self.sites: set[Site] = set()
-        self.has_hooks = self.steers_gradients = False
+        self.has_hooks = self.steers_gradients = self._in_backward = False
         self._rows, self._may_read_sums, self._lenient, self._is_told = rows, may_read_sums, lenient, is_told
         self.marks = Marks()
         self.read = self.marks.read
@@ -108,8 +108,10 @@ class Tracker(TorchDispatchMode):
             if (mark := self.read(tensor)).owners is None:
                 return
             self._write(gradient := torch.ones_like(tensor), Mark(owners=mark.owners, learned=True))
+        self._in_backward = True
         with torch.no_grad(), _Functions(self._call):
             results = function(gradient)
+        self._in_backward = False
         for found in map(self.read, tree.tensors(results)):
             if found.kind in (Kind.MIXED, Kind.POSITIONS):
                 self.note(f"in a backward pass, {found.cause}")
@@ -349,6 +351,9 @@ class Tracker(TorchDispatchMode):
     def _note_counting(self, name: str, mark: Mark, cut: list[int], options: tuple[Any, ...]) -> None:
         if rules.varies(mark.owners, cut) or (cut and mark.kind is Kind.POSITIONS):
             self.note(f"{self._site} takes a part of the rows by their place in the batch")
+        elif self._in_backward and name in _SIZES and rules.varies(mark.owners, options[:1] or None):
+            if not self._lenient:  # no pass on many rows runs it, so none would show a threshold
+                self.note(f"{self._site} takes the number of rows into Python, in a backward pass")
         elif mark.picked and name in _SIZES and options in ((), (0,)) and not self._lenient:
             self.note(f"{self._site} takes the number of picked rows into Python, where it may steer what is computed")
 
