@@ -1,4 +1,4 @@
-"""A plain loop beside the Trainer and an Engine under a budget: peak memory from outside, time an update, and the losses.
+"""A plain loop beside an Engine and the Trainer in a budget: peak memory from outside, time an update, and losses.
 
 python benchmarks/budget.py [vit224 | finetune_vit | late_long_batch | batch_norm]
 """
