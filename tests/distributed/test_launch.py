@@ -20,12 +20,12 @@ from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, po
 from truefit import Callback, ConfigError, Plan, PlanError, Trainer, WorkerError, find_plan, verify
 from truefit.cli.inputs import load_task
 
+pytestmark = pytest.mark.slow  # real processes
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import os, sys, torch, truefit
 from tests.support import *
-
-pytestmark = pytest.mark.slow  # real processes
 
 class Announce(truefit.Callback):
     def on_update(self, run):

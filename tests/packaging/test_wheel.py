@@ -13,6 +13,8 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+pytestmark = pytest.mark.slow  # it builds a wheel
+
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -25,8 +27,6 @@ sys.modules.update({name: None for name in sys.argv[2:] if name not in sys.modul
 import truefit
 from truefit.cli.main import main
 from truefit.recipes.digits import load_digits
-
-pytestmark = pytest.mark.slow  # it builds a wheel
 
 assert truefit.__file__.startswith(sys.argv[1])
 for name in dir(truefit):

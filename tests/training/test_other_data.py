@@ -155,6 +155,7 @@ def test_a_moved_folder_and_other_rounding_are_the_same_data(tmp_path):
     assert train(files("/else/where", 1e-6), tmp_path / "b", 4, collate=pair).steps == 4
 
 
+@pytest.mark.slow
 def test_workers_plans_and_replicas_see_the_same_data(tmp_path):
     for steps, (workers, plan) in enumerate([(0, None), (1, Plan(micro_batch=4)), (0, Plan(replicas=2)), (0, None)], 1):
         run = train(DataLoader(Made(ROWS[:128]), 32, num_workers=workers), tmp_path, steps, plan)
