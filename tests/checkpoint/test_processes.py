@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import itertools
 import os
 import re
@@ -140,6 +141,9 @@ def test_saving_and_restoring_make_no_second_copy(tmp_path):
         model.base = nn.Parameter(torch.ones(4000, 4000), requires_grad=False)
         contents = contents_of(model, torch.optim.SGD([model.weight]))
         contents.optimizer.state[model.weight]["momentum_buffer"] = torch.ones(4000, 4000)
+        # The garbage of earlier tests came along with the fork. It must neither count as the peak nor make room.
+        gc.collect()
+        Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
         Store(tmp_path).save(1, contents)
         model.base.data[0] = 0
