@@ -10,6 +10,7 @@ import torch
 
 from truefit.core.arguments import format_bytes
 from truefit.core.errors import warn
+from truefit.memory import mps
 from truefit.memory.sampling import repeated, resident_memory
 
 _SAMPLE_SECONDS = 0.01
@@ -34,14 +35,16 @@ def used(device: torch.device) -> int:
 
 def held(device: torch.device) -> int:
     """So much of that as is not kept for reuse, as far as can be told without handing anything back."""
-    return used(device) if device.type in ("cpu", "mps") else torch.accelerator.memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    return used(device) if device.type == "cpu" else torch.accelerator.memory_allocated(device)
 
 
 def free(device: torch.device) -> int:
     if device.type == "cpu":
         return min([psutil.virtual_memory().available, *container_room()])
     if device.type == "mps":
-        return torch.mps.recommended_max_memory() - used(device)
+        return max(mps.most() - used(device), 0)
     room, total = torch.accelerator.get_memory_info(device)
     if device.type != "cuda":
         return room
@@ -132,8 +135,10 @@ class PeakMeter:
 
 def _share(worker: psutil.Process, *, alone: bool) -> int:
     """A forked worker's resident memory is mostly its parent's pages again. One that is alone shares no others."""
-    try:
-        memory = worker.memory_full_info()
-    except psutil.Error:
-        return 0
-    return memory.uss if alone else getattr(memory, "pss", memory.uss)
+    with suppress(psutil.Error):
+        try:
+            memory = worker.memory_full_info()
+        except psutil.AccessDenied:  # as on macOS, whose workers are not forked
+            return worker.memory_info().rss
+        return memory.uss if alone else getattr(memory, "pss", memory.uss)
+    return 0

@@ -11,6 +11,7 @@ from functools import cache
 import torch
 
 from truefit.core.randomness import CPU
+from truefit.memory import mps
 from truefit.memory.sampling import repeated, resident_memory
 
 # glibc gives a block its own mapping, which goes back to the system when it is freed, from these sizes on.
@@ -37,7 +38,9 @@ def release(device: torch.device, *, collect: bool = False) -> None:
     """Hands what is free back to the system. `collect` also frees what only a cycle holds, as after an exception."""
     if collect:
         gc.collect()
-    if device.type != "cpu":
+    if device.type == "mps":
+        torch.mps.empty_cache()  # the general call asserts there before torch 2.13
+    elif device.type != "cpu":
         torch.accelerator.empty_cache()
     elif libc := _glibc():
         libc.malloc_trim(0)
@@ -89,6 +92,9 @@ def capped(device: torch.device, budget: int, elsewhere: int = 0) -> Iterator[No
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(before, device)
+    elif device.type == "mps":
+        with mps.capped(budget):
+            yield
     elif is_adjustable(device):
         ceiling = budget - elsewhere - reserve(budget)
         with resident_memory() as read, repeated("truefit-heap", _keeper(ceiling, read)):
