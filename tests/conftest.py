@@ -1,7 +1,9 @@
 import signal
+import sys
 from contextlib import closing
 
 import pytest
+import torch
 
 from tests.distributed.ranks import Ranks
 
@@ -11,6 +13,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_ranks" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.posix)
+        if sys.platform == "win32" and item.get_closest_marker("posix"):
+            item.add_marker(pytest.mark.skip(reason="needs a POSIX system"))
+
+
+def pytest_configure():
+    """The tests compute in float64, which MPS lacks. On a Mac, `truefit doctor` checks the GPU."""
+    if sys.platform == "darwin":
+        torch.mps.is_available = torch.backends.mps.is_available = lambda: False
 
 
 @pytest.fixture(scope="session", autouse=True)

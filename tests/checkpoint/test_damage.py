@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import resource
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -42,7 +41,7 @@ def reseal(folder, **changes):
     (folder / "manifest.json").write_text(f'{{ "checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}')
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", [*list(DAMAGES)[:-1], pytest.param("link", marks=pytest.mark.posix)])
 def test_damage_to_any_file_sends_the_run_to_the_checkpoint_before(tmp_path, damage):
     _, _, weights = saved_run(tmp_path / "whole", [4, 8])
     assert sorted(os.listdir(tmp_path / "whole/checkpoints/step-8")) == FILES  # noqa: PTH208
@@ -125,6 +124,8 @@ def test_damaged_checkpoints_stay_and_count_as_neither_last_nor_best(tmp_path, w
 
 @contextmanager
 def file_size_limit(size):
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -133,6 +134,7 @@ def file_size_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("step", [2, 3], ids=["same step", "next step"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_full_disk_leaves_everything_as_it_was(tmp_path, step, frozen):
@@ -156,6 +158,7 @@ def as_ordinary_user():
         os.seteuid(user)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("closed", [".", "checkpoints"])
 def test_a_read_only_folder_is_found_when_it_is_locked(closed):
     with tempfile.TemporaryDirectory() as name:  # only its owner can enter tmp_path

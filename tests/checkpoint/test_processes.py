@@ -1,7 +1,6 @@
 """Real processes, really killed. They are forked, which spares each the import of torch."""
 
 import errno
-import fcntl
 import gc
 import itertools
 import os
@@ -21,6 +20,7 @@ from truefit.checkpoint.loading import load_weights
 from truefit.checkpoint.store import Store
 from truefit.core.errors import CheckpointError, TruefitWarning
 
+fcntl = pytest.importorskip("fcntl")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 

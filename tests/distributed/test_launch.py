@@ -20,7 +20,7 @@ from tests.support import assert_same_state, fit, make_task, mlp, plain_loop, po
 from truefit import Callback, ConfigError, Plan, PlanError, Trainer, WorkerError, find_plan, verify
 from truefit.cli.inputs import load_task
 
-pytestmark = pytest.mark.slow  # real processes
+pytestmark = [pytest.mark.slow, pytest.mark.posix]  # real processes
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """

@@ -1,6 +1,5 @@
 """The journal says what really happened."""
 
-import fcntl
 import shutil
 import subprocess
 import sys
@@ -108,7 +107,10 @@ def test_a_journal_that_cannot_be_written_costs_one_warning(tmp_path):
     assert len(warned) == 1
 
 
+@pytest.mark.posix
 def test_a_look_at_the_lock_turns_no_run_away(tmp_path, monkeypatch):
+    import fcntl
+
     with (tmp_path / ".lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         monkeypatch.setattr("time.sleep", lambda _: file.close())

@@ -9,7 +9,7 @@ import pytest
 
 from tests.training import killed_job
 
-pytestmark = pytest.mark.slow  # real kills
+pytestmark = [pytest.mark.slow, pytest.mark.posix]  # real kills
 
 EPOCHS = 6
 

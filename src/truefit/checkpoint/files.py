@@ -3,6 +3,8 @@
 import errno
 import os
 import stat
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +21,9 @@ Blocks = Iterable[bytes | memoryview]
 _READ_SIZE = 256 * 1024
 # Smaller files are hashed at every use: it costs little, and they can be changed within one tick of the file clock.
 _WORTH_REMEMBERING = 1024 * 1024
+# What Windows says of a file that is open, or of a folder that holds one: access denied, and a sharing violation.
+_IN_USE = (5, 32)
+_SECONDS_FOR_READERS, _SECONDS_BETWEEN_TRIES = 60, 0.1
 _SIGNS_OF_DAMAGE = {
     errno.ENOENT: "is missing",
     errno.ENOTDIR: "is missing",
@@ -49,6 +54,8 @@ def digest_of(blocks: Blocks) -> Digest:
 
 def sync_folder(folder: Path) -> None:
     """Makes the folder's list of names survive a power cut."""
+    if sys.platform == "win32":  # a folder cannot be opened there, and NTFS journals its names
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -64,6 +71,26 @@ def make_folder(folder: Path) -> None:
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
+
+
+def is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows renames nothing that is open, and a virus scanner opens each new file. So this waits for readers."""
+    deadline = time.monotonic() + _SECONDS_FOR_READERS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except OSError as error:
+            if not is_in_use(error):
+                raise
+            if time.monotonic() > deadline:
+                cause = "Another program has it open, or it is read-only"
+                raise OSError(errno.EBUSY, cause, str(source), None, str(target)) from error
+        time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -138,14 +165,12 @@ def _blocks_of(file: BufferedReader) -> Iterator[memoryview]:
 
 def _open_plain(path: Path) -> BufferedReader:
     """A link could lead out of the run's folder, and a pipe would never end."""
-    if path.parent.is_symlink():
-        raise Damaged(f"{path.parent} is a symbolic link")
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
+    for part in (path.parent, path):
+        if part.is_symlink():
+            raise Damaged(f"{part} is a symbolic link")
+    if not stat.S_ISREG(path.stat().st_mode):
         raise Damaged(f"{path} is not a plain file")
-    os.set_blocking(descriptor, True)
-    return os.fdopen(descriptor, "rb")
+    return path.open("rb")
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import itertools
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from truefit.checkpoint.files import Damaged, Digest, make_folder, read_bytes, sync_folder
+from truefit.checkpoint.files import Damaged, Digest, is_in_use, make_folder, read_bytes, rename, sync_folder
 from truefit.checkpoint.manifest import MANIFEST
 from truefit.core.errors import CheckpointError
 
@@ -45,6 +46,15 @@ class RunFolder:
         draft.mkdir()
         return draft
 
+    def try_saving(self) -> None:
+        """Raises the OSError that a save would."""
+        self.new_draft()
+        self.tidy()
+        # Only a trial tells on Windows, whose `os.access` calls every folder writable.
+        (trial := self.checkpoints / ".trial").mkdir(exist_ok=True)
+        with _unless_in_use():
+            trial.rmdir()
+
     def publish_frozen(self, file: Path, digest: Digest) -> None:
         make_folder(self._frozen)
         _move(file, self.frozen_file(digest))
@@ -69,7 +79,9 @@ class RunFolder:
     def discard(self, folder: Path) -> None:
         """Takes it out in one move, so that no half-removed checkpoint is ever seen. `tidy` frees the space."""
         make_folder(self._scratch)
-        _move(folder, self._scratch / folder.name)
+        with _unless_in_use():
+            folder.replace(self._scratch / folder.name)
+            sync_folder(folder.parent)
 
     def tidy(self) -> None:
         """Ends a save, be it complete, failed or killed."""
@@ -92,7 +104,8 @@ class RunFolder:
                 manifests.append(read_bytes(folder / MANIFEST))
         for file in files:
             if not any(file.stem.encode() in manifest for manifest in manifests):
-                file.unlink()
+                with _unless_in_use():
+                    file.unlink()
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -109,6 +122,16 @@ def _step_folders(parent: Path) -> dict[int, Path]:
 
 
 def _move(source: Path, target: Path) -> None:
-    source.replace(target)
+    rename(source, target)
     sync_folder(target.parent)
     sync_folder(source.parent)
+
+
+@contextmanager
+def _unless_in_use() -> Iterator[None]:
+    """Windows removes nothing that someone is reading. A later save does."""
+    try:
+        yield
+    except OSError as error:
+        if not is_in_use(error):
+            raise

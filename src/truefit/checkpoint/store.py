@@ -3,7 +3,6 @@
 import errno
 import json
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -47,11 +46,7 @@ class Store:
             with _disk_errors(f"Cannot use {folder.path} for checkpoints"):
                 make_folder(folder.path)
                 stack.enter_context(exclusive(folder.lock))
-                # A trial, since the first save may be far off.
-                folder.new_draft()
-                folder.tidy()
-                if not os.access(folder.checkpoints, os.W_OK, effective_ids=True):
-                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(folder.checkpoints))
+                folder.try_saving()  # the first save may be far off
             yield
 
     def save(self, step: int, contents: Contents, *, score: float | None = None) -> Path:

@@ -65,7 +65,8 @@ def read_plan(given: str | None) -> Plan | None:
 
 def _run(path: Path) -> ModuleType:
     """As Python would import it: its neighbours can be imported, and its `__main__` block does not run."""
-    name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else "truefit_target"
+    # Under its own name if it can be, by which a loader's worker that is not forked imports it again.
+    name = path.stem if path.stem not in sys.modules and "." not in path.stem else "truefit_target"
     loader = SourceFileLoader(name, str(path.resolve()))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None

@@ -74,13 +74,23 @@ def on_ranks(
 
 
 def require_devices(device: torch.device, processes: int) -> None:
-    if os.name != "posix" or not torch.distributed.is_available():
-        raise ConfigError("truefit can start workers only on a POSIX system with torch.distributed. Use torchrun.")
+    if sys.platform == "win32" or not torch.distributed.is_available():
+        raise ConfigError(
+            "Several devices need Linux or macOS, and a torch with torch.distributed. Use one device, or on Windows "
+            "use WSL."
+        )
     if device.type != "cpu" and (count := torch.accelerator.device_count() - device.index) < processes:
         raise ConfigError(
             f"{processes} devices are needed, and there are {count} from {device} on. Use fewer stages or replicas, "
             'or device="cpu".'
         )
+
+
+def end_group(leader: int) -> None:
+    """Ends a worker together with its loader's workers."""
+    if sys.platform != "win32":  # where none is started
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 @dataclass
@@ -118,8 +128,7 @@ class _Worker:
         return cls(rank, process, Connection(ours.detach()))
 
     def end(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        end_group(self.process.pid)
         self.process.wait()
         self.connection.close()
 
@@ -151,9 +160,7 @@ class _Worker:
             self.process.wait(1)
         code = self.process.returncode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
-        hint = " The system does that when it runs out of memory, which a lower memory= prevents." * (
-            code == -signal.SIGKILL
-        )
+        hint = " The system does that when it runs out of memory, which a lower memory= prevents." * ("SIGKILL" in how)
         self.done, self.died, self.error = True, True, WorkerError(f"Rank {self.rank} {how}.{hint}")
 
 

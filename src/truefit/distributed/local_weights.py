@@ -112,7 +112,8 @@ class LocalWeights:
     def gather_all(self) -> None:
         """Every rank's model gets all the weights. Those that were on the meta device are mapped from a file."""
         self.align()
-        with tempfile.TemporaryDirectory(prefix="truefit-") as folder:
+        # Windows removes no file that is mapped.
+        with tempfile.TemporaryDirectory(prefix="truefit-", ignore_cleanup_errors=True) as folder:
             for number, (name, parameter) in enumerate(self._originals.parameters.items()):
                 source, home = self.holders[parameter][0], self._originals.devices[name]
                 values = self.buffer_for(parameter, sending=self.world.rank in self.holders[parameter])

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from truefit.core.errors import TruefitWarning, WorkerError
 from truefit.distributed import serialization, shipping
+from truefit.distributed.launch import end_group
 from truefit.distributed.local_weights import Trained
 from truefit.distributed.rank_context import RankContext
 from truefit.distributed.world import World, backend_for
@@ -96,7 +96,7 @@ class _Launcher:
                         )
                         self.send("error", serialization.portable(error, world.rank))
         shutil.rmtree(folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+        end_group(self.pid)
 
 
 class _Forwarded(io.TextIOBase):

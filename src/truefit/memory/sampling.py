@@ -5,6 +5,7 @@ wait for a core. So a sample is one call, on a file that stays open.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,12 +21,13 @@ def resident_memory() -> Iterator[Callable[[], tuple[int, int]]]:
     """A function that gives the resident bytes, and their high-water mark, or 0 if the system keeps none."""
 
     def read() -> tuple[int, int]:
-        if file is not None:
+        if sys.platform == "linux" and file is not None:
             with suppress(OSError, IndexError):
                 status = os.pread(file.fileno(), _STATUS_BYTES, 0)
                 now, mark = (1024 * int(status.split(name)[1].split(None, 1)[0]) for name in (b"VmRSS:", b"VmHWM:"))
                 return now, mark
-        return psutil.Process().memory_info().rss, 0
+        memory = psutil.Process().memory_info()
+        return memory.rss, getattr(memory, "peak_wset", 0)  # which Windows keeps
 
     with ExitStack() as stack:
         file = None

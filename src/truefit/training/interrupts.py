@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM, held back until the run can be saved."""
+"""The signals that ask a run to stop, held back until it can be saved."""
 
 import os
 import signal
@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Windows delivers no SIGTERM. Its way to ask a process to stop is Ctrl-Break.
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 
 class Interrupted(BaseException):
