@@ -44,7 +44,7 @@ def test_help_does_not_import_torch():
         [sys.executable, "-X", "importtime", "-m", "truefit", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert all(command in done.stdout for command in ("demo", "fit", "plan", "verify", "lr-find"))
+    assert all(command in done.stdout for command in ("demo", "doctor", "fit", "plan", "verify", "lr-find"))
     assert "truefit.cli" in done.stderr
     assert " torch\n" not in done.stderr
 

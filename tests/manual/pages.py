@@ -29,7 +29,7 @@ SMALLER = {
     "models.ViT(": "models.ViT(image_size=8, patch_size=4, hidden_size=12, mlp_size=8, num_layers=2, ",
     "assert_parity(ConvNet())": "assert_parity(ConvNet(), steps=3)",
 }
-NOT_RUN = ("demo",)  # it has a test of its own
+NOT_RUN = ("demo", "doctor")  # they have tests of their own
 
 
 def blocks_of(page, *languages):

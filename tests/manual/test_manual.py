@@ -13,6 +13,7 @@ import truefit
 from tests.manual.pages import PAGES, ROOT, blocks_of, run_page, run_python
 from tests.manual.preludes import names_for
 from tests.support import assert_same_state
+from truefit.cli import doctor
 from truefit.cli.main import app
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -72,4 +73,6 @@ def test_the_reference_has_every_command_with_its_options():
     for name, command in typer.main.get_command(app).commands.items():
         row = next(line for line in REFERENCE.splitlines() if line.startswith(f"| `truefit {name}"))
         options = {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        if name == "doctor":
+            options = set(re.findall(r"--[\w-]+", doctor.parser().format_usage()))
         assert set(re.findall(r"--[\w-]+", row)) == options

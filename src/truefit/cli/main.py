@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers without torch."""
 
+import io
 import json
 import sys
 from contextlib import redirect_stdout
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from truefit.cli import finetune
+from truefit.cli import doctor, finetune
 from truefit.cli.finetune import Memory
 from truefit.cli.inputs import load_task, read_plan
 from truefit.core.arguments import parse_memory
@@ -44,6 +45,12 @@ def demo() -> None:
     from truefit.recipes.demo import run_demo
 
     raise typer.Exit(0 if run_demo() else 1)
+
+
+@app.command("doctor", help=doctor.SUMMARY)
+def listed_doctor() -> None:
+    """For the list of commands. `main` starts it before typer reads any option."""
+    raise typer.Exit(doctor.run([]))
 
 
 @app.command()
@@ -163,7 +170,11 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a live, k
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a pipe or a file has a legacy code page
     try:
+        if sys.argv[1:2] == ["doctor"]:
+            sys.exit(doctor.run(sys.argv[2:]))
         app(prog_name="truefit")
     except TruefitError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""`truefit doctor`: whether truefit trains as plain PyTorch does on this machine."""
