@@ -37,6 +37,7 @@ from truefit.integrations.pyg import structure as pyg
 from truefit.task import Task, validation_sets
 
 _DEFAULT_BATCH_SIZE = 32
+_FORKED_WORKER, _SPAWNED_WORKER = 40_000_000, 300_000_000
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout", "pin_memory")
 
 
@@ -108,6 +109,14 @@ class Source:
             return 0  # slicing a batch is quicker than receiving it
         asked = self._loader.num_workers
         return asked if self.indexed else 0 if self.stateful else min(asked, 1)
+
+    @property
+    def worker_bytes(self) -> int:
+        """What each holds of its own. One that is not forked, as on macOS and Windows, imports torch again."""
+        context = getattr(self._loader, "multiprocessing_context", None)
+        method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+        forked = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+        return _FORKED_WORKER if forked else _SPAWNED_WORKER
 
     @property
     def prefetched(self) -> int:
