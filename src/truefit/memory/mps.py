@@ -19,9 +19,9 @@ def most() -> int:
     return int(min(_in_force() or 1, 1) * torch.mps.recommended_max_memory())
 
 
-def unused_heap(peak: float) -> int:
-    """What the newest heaps may hold beyond tensors of so many bytes in all."""
-    return _SMALL_HEAPS + _LARGE_HEAP * (peak >= _LARGE_TENSOR)
+def unused_heap(largest: float) -> int:
+    """What may lie unused in the newest heaps, if the largest tensor has so many bytes."""
+    return _SMALL_HEAPS + _LARGE_HEAP * bool(largest >= _LARGE_TENSOR)
 
 
 @contextmanager
