@@ -19,6 +19,7 @@ from truefit.core.plan import Plan
 
 if TYPE_CHECKING:
     from truefit.checkpoint.loading import load_weights
+    from truefit.checkpoint.pretrained import from_pretrained
     from truefit.distributed.allocation import allocation
     from truefit.parity.report import Report
     from truefit.parity.verification import verify
@@ -55,6 +56,7 @@ __all__ = [
     "WorkerError",
     "allocation",
     "find_plan",
+    "from_pretrained",
     "load_weights",
     "verify",
 ]
@@ -73,6 +75,7 @@ _HOMES = {
     "WeightAverage": "training.callbacks",
     "allocation": "distributed.allocation",
     "find_plan": "planner.search",
+    "from_pretrained": "checkpoint.pretrained",
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",
 }

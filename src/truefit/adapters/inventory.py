@@ -9,7 +9,7 @@ from truefit.adapters.site import sites
 from truefit.adapters.specs import LoRA
 from truefit.adapters.stand_ins import own_tensors
 from truefit.adapters.targets import lora_targets
-from truefit.core.absent import is_absent
+from truefit.core.absent import Offloaded, is_absent
 from truefit.core.errors import AdapterError
 
 
@@ -56,7 +56,7 @@ def lora_parameters(model: nn.Module, rank: int = 8) -> int:
     except AdapterError:
         return 0
     weights = [own_tensors(host).get(weight_name(host)) for host in hosts]
-    plain = [weight for weight in weights if type(weight) is nn.Parameter and weight.is_floating_point()]
+    plain = [w for w in weights if (type(w) is nn.Parameter or isinstance(w, Offloaded)) and w.is_floating_point()]
     if len(plain) < len(weights) or is_wrapped_by_peft(model):
         return 0
     return sum(rank * sum(weight.shape) for weight in plain)

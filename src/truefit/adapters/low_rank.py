@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truefit.adapters.specs import LoRA
+from truefit.offload.moving import add_product
+from truefit.offload.tensor import OffloadedTensor
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONVOLVE = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -84,6 +86,14 @@ class LowRank(nn.Module):
             stretch = self.lora_magnitude_vector / self._lengths(base)
             adapted = adapted * stretch.view(-1, *[1] * (base.ndim - 1))
         return self._outputs_first(adapted)
+
+    def merge_into(self, weight: Tensor) -> None:
+        is_matrix = weight.ndim == 2 and weight.is_contiguous() and self.lora_magnitude_vector is None
+        if isinstance(weight, OffloadedTensor) and is_matrix and weight.backing.count == weight.numel():
+            a, b = self._matrices()
+            add_product(weight, *((a.T, b.T) if self.transposed else (b, a)), self.scale)
+        else:
+            weight.copy_(self.adapt_weight(weight, weight))
 
     def _matrices(self) -> tuple[Tensor, Tensor]:
         if self.looks_up:

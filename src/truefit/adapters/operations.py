@@ -79,8 +79,7 @@ def merge_in_place(model: nn.Module) -> None:
     for site in sites(model).values():
         for name, entry in site.entries.items():
             if entry.enabled and isinstance(part := site.layer[name], LowRank):
-                weight = getattr(site.host, weight_name(site.host))
-                weight.copy_(part.adapt_weight(weight, weight))
+                part.merge_into(getattr(site.host, weight_name(site.host)))
     _dissolve(model)
 
 

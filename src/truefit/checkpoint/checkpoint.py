@@ -64,6 +64,8 @@ class Checkpoint:
             state = {key: decoders[STATE].decode(node, weights.device) for key, node in index["state"].items()}
             weights.load(index["weights"], decoders[WEIGHTS], frozen)
             optimizer = NamedOptimizer(contents.optimizer, contents.parameters)
+            if (self.path / OPTIMIZER).stat().st_size > contents.room:
+                decoders[OPTIMIZER].tier = contents.tier
             optimizer.load(index["optimizer"], decoders[OPTIMIZER], weights.device)
         return state
 

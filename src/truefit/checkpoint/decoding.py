@@ -14,6 +14,8 @@ from truefit.checkpoint.encoding import COLLECTIONS, MAPPINGS, Node, torch_name
 from truefit.checkpoint.tensor_file import TensorReader
 from truefit.core.errors import CheckpointError
 from truefit.core.randomness import CPU
+from truefit.offload.moving import is_worth_offloading, zeros
+from truefit.offload.storage import Tier
 
 # A table, because `getattr(torch, name)` imports some submodules on demand.
 _TORCH_NAMES: dict[str, Any] = {
@@ -39,8 +41,9 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 class Decoder:
     """Decodes the values that share one tensor file. A tensor that was met twice comes back as one."""
 
-    def __init__(self, reader: TensorReader) -> None:
-        self.reader = reader
+    def __init__(self, reader: TensorReader, tier: Tier | None = None) -> None:
+        """With a `tier`, tensors come back offloaded to it."""
+        self.reader, self.tier = reader, tier
         self._made: dict[str, Tensor] = {}
 
     def decode(self, node: Node, device: torch.device = CPU) -> Any:
@@ -75,10 +78,14 @@ class Decoder:
         """A new tensor, which the decoder does not hold on to."""
         shape, layout = fields["shape"], _from_torch(fields["layout"])
         if layout == torch.strided:
-            tensor = torch.empty_strided(shape, fields["stride"], dtype=_from_torch(fields["dtype"]), device=device)
+            tensor = torch.empty_strided(shape, fields["stride"], dtype=_from_torch(fields["dtype"]), device="meta")
+            if self.tier is not None and is_worth_offloading(tensor):
+                tensor = zeros(tensor, device, self.tier)
+            else:
+                tensor = torch.empty_strided(shape, fields["stride"], dtype=tensor.dtype, device=device)
             self.reader.fill(fields["name"], tensor)
             return tensor
-        *indices, values = (self.tensor(part["$tensor"], device) for part in fields["parts"])
+        *indices, values = (Decoder(self.reader).tensor(part["$tensor"], device) for part in fields["parts"])
         with torch.sparse.check_sparse_tensor_invariants():
             if layout == torch.sparse_coo:
                 return torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=fields["coalesced"])

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truefit.core.absent import Offloaded
 from truefit.core.errors import CheckpointError
 from truefit.core.torch_private import sparse_parts
 
@@ -141,7 +142,7 @@ def tensor_obstacle(tensor: Tensor) -> str | None:
         return "is on the meta device and has no values"
     if tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
         return "is a quantized, nested or MKL-DNN tensor"
-    if type(tensor.data) is not Tensor:
+    if type(tensor.data) is not Tensor and not isinstance(tensor, Offloaded):
         return f"is a {type(tensor).__qualname__}, not a plain tensor"
     return None
 

@@ -12,7 +12,7 @@ from truefit.checkpoint.decoding import Decoder
 from truefit.checkpoint.encoding import Encoder, form_of
 from truefit.checkpoint.weights import unmatched_names
 from truefit.core import tree
-from truefit.core.absent import is_absent
+from truefit.core.absent import Offloaded, is_absent
 from truefit.core.errors import CheckpointError
 from truefit.core.optimizers import optimizers_in
 
@@ -132,7 +132,7 @@ def _state_of(parameter: Tensor, entry: Record, decoder: Decoder, step_on_device
         return decoder.decode(entry["value"], parameter.device)
     # The parameter has moved to another device or memory layout, and its state follows. A decoder of its own lets go
     # of each tensor once that has been moved.
-    state = Decoder(decoder.reader).decode(entry["value"])
+    state = Decoder(decoder.reader, decoder.tier).decode(entry["value"])
     follow = partial(_following, parameter)
     return {
         key: value if key == "step" and not step_on_device else tree.map_tensors(follow, value)
@@ -142,5 +142,8 @@ def _state_of(parameter: Tensor, entry: Record, decoder: Decoder, step_on_device
 
 def _following(parameter: Tensor, value: Tensor) -> Tensor:
     if value.shape == parameter.shape and value.layout == parameter.layout == torch.strided:
+        if isinstance(value, Offloaded):
+            moved: Any = value.to(parameter.device)
+            return moved.zeros(torch.empty_like(parameter, dtype=value.dtype, device="meta")).copy_(moved)
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     return value.to(parameter.device)

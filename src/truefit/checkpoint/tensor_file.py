@@ -4,43 +4,35 @@ The safetensors library copies every tensor that is not contiguous or not on the
 the file to read it. Either would break a memory budget.
 """
 
-import ctypes
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from truefit.checkpoint.files import Damaged
+from truefit.core.absent import Offloaded
+from truefit.core.weight_files import DTYPE_CODES, memory_of
 
 _CHUNK_SIZE = 4 * 1024 * 1024
-# Those that every supported release of safetensors reads. Any other dtype is stored as bytes.
-_DTYPE_CODES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-}
 
 
 def serialize(
-    tensors: Mapping[str, Tensor], read: Callable[[Tensor], Tensor] = Tensor.detach
+    tensors: Mapping[str, Tensor],
+    read: Callable[[Tensor], Tensor] = Tensor.detach,
+    metadata: dict[str, str] | None = None,
 ) -> Iterator[bytes | memoryview]:
     """The file's bytes, which depend on neither order, device nor strides. A block is valid until the next one."""
     # The widest come first, so that each is aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
-    header, end = {}, 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for name in names:
         tensor = tensors[name]
-        code = _DTYPE_CODES.get(tensor.dtype)
+        code = DTYPE_CODES.get(tensor.dtype)  # any other is stored as bytes
         shape = list(tensor.shape) if code else [*tensor.shape, tensor.itemsize]
         header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
@@ -50,7 +42,7 @@ def serialize(
     staging = _Staging()
     for name in names:
         for chunk in _chunks(read(tensors[name]).detach()):
-            yield _memory(chunk if _is_plain(chunk) else staging.like(chunk).copy_(chunk))
+            yield memory_of(chunk if _is_plain(chunk) else staging.like(chunk).copy_(chunk))
 
 
 class TensorReader:
@@ -74,7 +66,7 @@ class TensorReader:
         self._file.seek(self._start + self._header[name]["data_offsets"][0])
         for chunk in _chunks(target.data):
             buffer = chunk if _is_plain(chunk) else self._staging.like(chunk)
-            if self._file.readinto(_memory(buffer)) != chunk.nbytes:
+            if self._file.readinto(memory_of(buffer)) != chunk.nbytes:
                 raise Damaged(f"the file that holds {name} was cut while it was read")
             if buffer is not chunk:
                 chunk.copy_(buffer)
@@ -105,9 +97,10 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _is_plain(chunk: Tensor) -> bool:
-    return chunk.device.type == "cpu" and chunk.is_contiguous() and not chunk.is_conj() and not chunk.is_neg()
-
-
-def _memory(chunk: Tensor) -> memoryview:
-    """The chunk's own memory, which it must outlive. `numpy()` would forbid for good that its storage be resized."""
-    return memoryview((ctypes.c_ubyte * chunk.nbytes).from_address(chunk.data_ptr())).cast("B")
+    return (
+        chunk.is_cpu
+        and not isinstance(chunk, Offloaded)
+        and chunk.is_contiguous()
+        and not chunk.is_conj()
+        and not chunk.is_neg()
+    )

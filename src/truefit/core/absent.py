@@ -2,12 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
+from truefit.core.torch_private import NO_TORCH_FUNCTION
+
 _storages: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+class Offloaded(Tensor):
+    """Its values are in its `backing`, and any operator can use them. `truefit.offload` has the workings."""
+
+    backing: Any
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def on(self, backing: Any, form: Tensor) -> "Offloaded":
+        """A view of that storage, with the sizes, strides, offset and dtype of `form`."""
+        raise NotImplementedError
+
+    def zeros(self, form: Tensor) -> "Offloaded":
+        """A new one in the same tier."""
+        raise NotImplementedError
+
+
+def memory_behind(tensor: Tensor) -> Any:
+    """The same object for all views of a strided tensor, wherever its values are."""
+    return tensor.backing if isinstance(tensor, Offloaded) else tensor.untyped_storage()
 
 
 def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:

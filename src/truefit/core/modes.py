@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import tree
-from truefit.core.absent import is_absent
+from truefit.core.absent import Offloaded, is_absent, memory_behind
 from truefit.core.places import binding
 from truefit.core.torch_private import TorchDispatchMode, written_arguments
 
@@ -109,13 +109,16 @@ class _OldValues(TorchDispatchMode):
         super().__init__()
         self._undo = undo
         self._file: IO[bytes] = undo.enter_context(tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY))  # noqa: SIM115
-        self._unwritten: dict[torch.UntypedStorage, list[Tensor]] = {}
+        self._unwritten: dict[Any, list[Tensor]] = {}
         for tensor in tensors:
-            self._unwritten.setdefault(tensor.untyped_storage(), []).append(tensor.data)
+            self._unwritten.setdefault(memory_behind(tensor), []).append(tensor.data)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for written in filter(_is_plain, tree.tensors(list(written_arguments(op, args, kwargs or {})))):
-            for data in self._unwritten.pop(written.untyped_storage(), []):
+            for data in self._unwritten.pop(memory_behind(written), []):
+                if isinstance(data, Offloaded):
+                    self._undo.callback(data.copy_, data.clone())
+                    continue
                 self._undo.callback(self._put_back, data, self._file.tell())
                 self._file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return op(*args, **(kwargs or {}))
@@ -127,4 +130,5 @@ class _OldValues(TorchDispatchMode):
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return dense or isinstance(tensor, Offloaded)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from truefit.core import tree
+from truefit.core.absent import Offloaded, memory_behind
 
 _MOST_ELEMENTS = 2**16  # probes guard larger tensors as they are written to
 UNSET = object()
@@ -93,15 +94,18 @@ def array(name: str, value: Any, most: int) -> list[Place]:
 
 def binding(name: str, tensor: Tensor) -> Place:
     """`tensor.data = ...` and `requires_grad_` are no operators, so no guard sees them."""
-    data, trained = tensor.data, tensor.requires_grad
+    data, trained, kind = tensor.data, tensor.requires_grad, type(tensor)
 
     def change() -> Change | None:
-        if tensor.untyped_storage() is not data.untyped_storage():
+        if type(tensor) is not kind:  # it has been loaded, which is no change of the user's
+            return None
+        if memory_behind(tensor) is not memory_behind(data):
             return Change(name)
         return None if tensor.requires_grad == trained else Change(name, is_cache=True)
 
     def restore() -> None:
-        tensor.data = data
+        if type(tensor) is kind:
+            tensor.data = data
         tensor.requires_grad_(trained)
 
     return Place(change, restore)
@@ -114,7 +118,7 @@ def gradient(name: str, tensor: Tensor) -> Place:
 
 def _is_plain(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in (Tensor, torch.nn.Parameter) and dense
+    return (type(tensor) in (Tensor, torch.nn.Parameter) and dense) or isinstance(tensor, Offloaded)
 
 
 def random_state(name: str, generator: Any) -> list[Place]:

@@ -9,6 +9,7 @@ from truefit.core.arguments import counted, flag, optional_whole_number, whole_n
 from truefit.core.errors import ConfigError
 
 _FORMAT = 1
+OFFLOADABLE = ("weights", "gradients", "optimizer", "activations")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -41,6 +42,8 @@ class Plan:
         chunked_loss: whether the output layer and its cross-entropy run in chunks, on labelled positions alone.
         prefetch: on CUDA, whether training batches are pinned, and uploaded on a stream of their own. To load
             batches ahead, give the Task a DataLoader with workers.
+        offload: which of "weights", "gradients", "optimizer" and "activations" wait on disk until they are needed.
+            Below a GPU they wait in the host's memory, as far as that goes.
     """
 
     micro_batch: int | None = None
@@ -63,6 +66,7 @@ class Plan:
     onednn: bool = field(default=False, metadata={"words": "products through oneDNN"})
     chunked_loss: bool = field(default=False, metadata={"words": "loss in chunks"})
     prefetch: bool = field(default=False, metadata={"words": "uploads overlapped on a GPU"})
+    offload: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -72,6 +76,7 @@ class Plan:
             "heap_limit": optional_whole_number("heap_limit", self.heap_limit),
             "check_rows": optional_whole_number("check_rows", self.check_rows),
             "replicas": whole_number("replicas", self.replicas),
+            "offload": _kinds(self.offload),
         }
         if not isinstance(self.recompute, bool):
             checked["recompute"] = whole_number("recompute, unless it is True or False,", self.recompute, least=0)
@@ -161,9 +166,20 @@ def describe(plan: Plan) -> str:
     if plan.precision:
         parts.append(plan.precision)
     parts += [f.metadata["words"] for f in fields(plan) if f.metadata and getattr(plan, f.name)]
+    if plan.offload:
+        *others, last = (kind.replace("optimizer", "optimizer state") for kind in plan.offload)
+        parts.append(f"{', '.join(others)}{' and ' * bool(others)}{last} offloaded")
     if plan.heap:
         parts.append(f"{plan.heap} heap")
     return ", ".join(parts)
+
+
+def _kinds(offload: Any) -> tuple[str, ...]:
+    """In one order, so that equal plans are equal."""
+    given = [offload] if isinstance(offload, str) else offload
+    if not isinstance(given, list | tuple | set | frozenset) or not all(kind in OFFLOADABLE for kind in given):
+        raise ConfigError(f"offload must list some of {', '.join(map(repr, OFFLOADABLE))}, not {offload!r}.")
+    return tuple(kind for kind in OFFLOADABLE if kind in given)
 
 
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

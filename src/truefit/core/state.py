@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import randomness, tree
-from truefit.core.absent import is_absent
+from truefit.core.absent import Offloaded, is_absent, memory_behind
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
 from truefit.core.modes import modes_tried, set_modes
@@ -170,7 +170,7 @@ class Snapshot:
     ) -> None:
         """`weights` keeps what each is bound to. Logs are put back in the first `logs` of `outside`, or in all."""
         own = (pair for module in modules if weights for pair in module.named_parameters(recurse=False))
-        self._weights = [binding(name, weight) for name, weight in own if is_dense(weight) and not is_absent(weight)]
+        self._weights = [binding(name, weight) for name, weight in own if _is_strided(weight) and not is_absent(weight)]
         self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
@@ -179,10 +179,12 @@ class Snapshot:
         ]
 
     @classmethod
-    def of(cls, task: TaskLike, device: torch.device, *, logs: bool = True) -> Self:
+    def of(cls, task: TaskLike, device: torch.device, *, logs: bool = True, weights: bool = True) -> Self:
         """All that the Task's code can be seen to change. A log of the model's own goes on showing every pass."""
         modules = modules_of(task)
-        return cls(modules, device, attributes=True, weights=True, outside=outside_of(task, modules), logs=int(logs))
+        own = [] if weights else [weight for module in modules for weight in module.parameters(recurse=False)]
+        outside = outside_of(task, modules, skipped=own)
+        return cls(modules, device, attributes=True, weights=weights, outside=outside, logs=int(logs))
 
     def leaves(self) -> list[Tensor]:
         """The tensors outside to whose `.grad` a backward pass would add."""
@@ -191,9 +193,9 @@ class Snapshot:
 
     def outside_name_of(self, tensors: Iterable[Tensor]) -> str | None:
         """The name of one of them, or of a tensor with the same memory, if the state outside has any."""
-        storages = {id(tensor.untyped_storage()) for tensor in tensors}
-        own = (pair for outside in self.outside for pair in outside.tensors if storages and is_dense(pair[1]))
-        return next((name for name, tensor in own if id(tensor.untyped_storage()) in storages), None)
+        storages = {id(memory_behind(tensor)) for tensor in tensors}
+        own = (pair for outside in self.outside for pair in outside.tensors if storages and _is_strided(pair[1]))
+        return next((name for name, tensor in own if id(memory_behind(tensor)) in storages), None)
 
     def rebound_weight(self) -> str | None:
         changes = (place.change() for place in self._weights)
@@ -218,9 +220,11 @@ class Snapshot:
         self.random.restore()
 
 
-def outside_of(task: TaskLike, modules: list[nn.Module], *, thorough: bool = True) -> tuple[Outside, Outside]:
+def outside_of(
+    task: TaskLike, modules: list[nn.Module], *, thorough: bool = True, skipped: Sequence[Any] = ()
+) -> tuple[Outside, Outside]:
     """What the step or the loss reaches beside the modules, and what the modules' own code does."""
-    by_step = Outside([("step", task.step), ("loss", task.loss)], modules, thorough=thorough)
+    by_step = Outside([("step", task.step), ("loss", task.loss)], [*modules, *skipped], thorough=thorough)
     return by_step, reached_by(modules, thorough=thorough)
 
 
@@ -297,7 +301,7 @@ def untouched(task: TaskLike, device: torch.device, *, train: bool = True) -> It
     modules = modules_of(task)
     parameters = {parameter for root in roots_of(task).values() for parameter in root.parameters()}
     with gradients_aside(parameters), placed(task, device) as follow, torch.enable_grad():
-        snapshot = Snapshot.of(task, device, logs=False)
+        snapshot = Snapshot.of(task, device, logs=False, weights=False)  # which would keep them from being offloaded
         try:
             with modes_tried(modules, [task.model] if train and not task.model.training else [], training=True):
                 randomness.seed_all(task.seed, device)
@@ -322,7 +326,8 @@ def weights_guarded(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
 
 def view_of(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the same memory."""
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    start = (tensor.backing, tensor.storage_offset()) if isinstance(tensor, Offloaded) else tensor.data_ptr()
+    return tensor.device, start, tensor.shape, tensor.stride()
 
 
 class _CopyOnWrite(TorchDispatchMode):
@@ -331,7 +336,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self.copies: dict[Tensor, Tensor] = {}
         self._owners: dict[int, list[Tensor]] = {}
         for parameter in model.parameters():
-            self._owners.setdefault(id(parameter.untyped_storage()), []).append(parameter)
+            self._owners.setdefault(id(memory_behind(parameter)), []).append(parameter)
         self._views: set[Hashable] = set()
         self._free: weakref.WeakSet[Any] = weakref.WeakSet()
         self._set_free([*model.buffers(), *(parameter.grad for parameter in model.parameters())])
@@ -343,23 +348,30 @@ class _CopyOnWrite(TorchDispatchMode):
         statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
         for written in (*written_arguments(op, args, kwargs or {}), *statistics):
             for tensor in tree.tensors(written):
-                if is_dense(tensor) and tensor.untyped_storage() not in self._free:
-                    for owner in self._owners.get(id(tensor.untyped_storage()), [tensor.detach()]):
+                if _is_strided(tensor) and not self._is_free(memory := memory_behind(tensor)):
+                    for owner in self._owners.get(id(memory), [tensor.detach()]):
                         if (view := view_of(owner)) not in self._views:
                             self._views.add(view)
                             self.copies[owner] = owner.detach().clone()
         result = op(*args, **(kwargs or {}))
         given = [] if op is torch.ops.aten.lift_fresh.default else tree.tensors(args)
-        old = {id(tensor.untyped_storage()) for tensor in given if is_dense(tensor)}
-        self._set_free([t for t in tree.tensors(result) if is_dense(t) and id(t.untyped_storage()) not in old])
+        old = {id(memory_behind(tensor)) for tensor in given if _is_strided(tensor)}
+        self._set_free([t for t in tree.tensors(result) if _is_strided(t) and id(memory_behind(t)) not in old])
         return result
 
     def _set_free(self, tensors: list[Any]) -> None:
-        self._free.update(tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
+        self._free.update(memory_behind(tensor) for tensor in tensors if _is_strided(tensor))
+
+    def _is_free(self, memory: Any) -> bool:
+        return memory in self._free or getattr(memory, "is_gradient", False)  # offloaded where no mode sees it
 
 
 def is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _is_strided(value: Any) -> bool:
+    return is_dense(value) or isinstance(value, Offloaded)
 
 
 def _form(tensor: Tensor) -> Hashable:

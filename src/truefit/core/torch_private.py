@@ -4,10 +4,11 @@ import logging
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["TorchDispatchMode"]
 
+Subclass = TypeVar("Subclass", bound=Tensor)
+
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MODULE_TABLES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 # About half the operators of a pass. Their result is always their argument's memory, so who watches memory skips them.
@@ -24,6 +27,7 @@ PURE_VIEWS = frozenset(
     getattr(torch.ops.aten, name).default for name in ("detach", "view", "t", "expand", "permute", "unsqueeze")
 ) | {torch.ops.aten.transpose.int, torch.ops.aten.slice.Tensor, torch.ops.aten.select.int}
 _SPARE_KEY = "CustomRNGKeyId"
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -166,7 +170,76 @@ def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     """The memory behind a tensor, where its layout shows it."""
     if tensor.is_sparse:
         return [part.untyped_storage() for part in sparse_parts(tensor)]
-    return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
+    return [tensor.untyped_storage()] if tensor.layout == torch.strided and not hasattr(tensor, "backing") else []
+
+
+def without_memory(
+    kind: type[Subclass], shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: Any
+) -> Subclass:
+    return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
+
+
+def before_data_is_assigned(memory_for: Callable[[Tensor, Tensor], Tensor | None]) -> torch.library.Library:
+    """While the result lives, a subclass that becomes another tensor's `.data` can first be given real memory."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(tensor: Tensor, data: Tensor) -> bool:
+        with modes_off():
+            memory = memory_for(tensor, data)
+        with function_modes_off(), torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            if memory is not None:
+                data.set_(memory.untyped_storage(), memory.storage_offset(), memory.shape, memory.stride())
+            return op(tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, check, "PythonTLSSnapshot")  # a key that only subclasses and modes have
+    return library
+
+
+def memory_users(tensor: Tensor) -> int:
+    """How many tensors have its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_compact(tensor: Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order of its dimensions."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != reach:
+            return False
+        reach *= size
+    return True
+
+
+def can_swap(tensor: Tensor) -> bool:
+    """Not while a graph, a view or a weak reference has it."""
+    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
+
+
+def swap(tensor: Tensor, other: Tensor) -> None:
+    """The first becomes what the other is, and keeps its hooks."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch.utils.swap_tensors(tensor, other)
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+@cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """That of one which is only made of other operators. Where autograd is off, such a one reaches a subclass."""
+    key, has = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C._dispatch_has_kernel_for_dispatch_key
+    return partial(op._op_dk, key) if has(op.name(), key) and not has(op.name(), "CPU") else None
+
+
+def subclass_functions_off() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def in_backward() -> bool:

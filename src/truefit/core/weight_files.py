@@ -1,5 +1,6 @@
 """Weights that stay in safetensors files until a process needs them."""
 
+import ctypes
 from collections import defaultdict
 from dataclasses import dataclass
 from os import PathLike
@@ -14,6 +15,19 @@ from truefit.core.absent import set_values
 from truefit.core.errors import ConfigError
 
 _NAMES_SHOWN = 5
+# Those that every supported release of safetensors reads.
+DTYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,11 @@ def map_in(model: nn.Module, stored: dict[str, Stored], *, parameters: bool = Tr
     tensors = dict(model.named_buffers()) | (dict(model.named_parameters()) if parameters else {})
     for name in stored.keys() & tensors.keys():
         set_values(tensors[name], stored[name].mapped())
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous one on the CPU, which must outlive them. `numpy()` would forbid resizing it for good."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _entries(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:

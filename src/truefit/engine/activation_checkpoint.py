@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truefit.core import randomness, rounding, tf32, torch_private, tree
-from truefit.core.absent import is_absent
+from truefit.core.absent import Offloaded, is_absent
 from truefit.core.errors import PlanError
 from truefit.core.state import Attributes, Buffers, Snapshot, is_dense, reached_by, view_of
 from truefit.core.structure import find_blocks, forward_replaced
@@ -22,6 +22,7 @@ from truefit.distributed.mesh import Retry
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.microbatch.leftovers import spoiled
 from truefit.integrations.pyg import structure as pyg
+from truefit.offload.activations import Activations, Saved
 
 _OBJECT_DEPTH = 3
 _NEGLIGIBLE = 2**14  # elements, whose copy no budget notices
@@ -39,6 +40,7 @@ class ActivationCheckpointing:
         self._model, self._device = model, device
         self._blocks: dict[str, nn.Module] = {}
         self.copy_inputs = False
+        self.activations: Activations | None = None  # where the blocks' inputs wait, if they are offloaded
         self._stateful: set[nn.Module] | None = set() if keeps_state else None
 
     def choose(self, recompute: bool | int, *, whole: bool = False) -> None:
@@ -54,7 +56,7 @@ class ActivationCheckpointing:
 
     @contextmanager
     def _applied(self, audit: bool) -> Iterator[None]:
-        shared = _Shared(audit, self._stateful)
+        shared = _Shared(audit, self._stateful, self.activations)
         with ExitStack() as stack:
             for name, block in self._blocks.items():
                 forward = self._wrap(f"The block {name!r}" if name else "The model", block, block.forward, shared)
@@ -70,6 +72,8 @@ class ActivationCheckpointing:
         def recomputed(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled() or not torch_private.can_replay():
                 return forward(*args, **kwargs)
+            if shared.activations is not None:
+                shared.activations.send_away()
             with torch_private.function_modes_off():
                 call = _Call(name, block, forward, (args, kwargs), self._device, shared, self.copy_inputs)
                 # It tells torch whose autocast state to restore. The real arguments are kept by the call.
@@ -98,6 +102,7 @@ class _Shared:
 
     audit: bool
     stateful: set[nn.Module] | None
+    activations: Activations | None
     carried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     replaying: list[str] = field(default_factory=list)
 
@@ -147,6 +152,7 @@ class _Call:
         self._trained = {weight: weight.requires_grad for weight in block.parameters() if weight.is_leaf}
         self._own: list[_Input] = []
         self._borrowed: dict[int, _Input] = {}  # from earlier calls, by the id of the tensor
+        self._offloaded: list[Saved] = []
         self._recomputing = False
         self.failure: list[BaseException] = []
         self._first = arguments
@@ -178,6 +184,8 @@ class _Call:
         return output
 
     def _again(self) -> Any:
+        for saved in self._offloaded:
+            saved.bring_back()
         if self._fingerprint is None:  # no audit, or the block takes a gradient inside its first run
             return self._replay()
         held = ((*module.parameters(recurse=False), *vars(module).values()) for module in self._modules)
@@ -263,6 +271,8 @@ class _Call:
             replaying = self._shared.replaying  # a hook that held the call would keep the cache until a collection
             kept.register_hook(lambda _: _trip("One of the blocks", bool(replaying)))
             self._shared.carried[tensor] = self._own[-1]
+        elif self._shared.activations is not None:
+            self._offloaded.append(self._shared.activations.add(kept))
         return kept
 
     def _lend(self, kept: Tensor, _: bool) -> Tensor:
@@ -322,10 +332,10 @@ def _is_plain_object(value: Any) -> bool:
 def _summary(tensors: list[Tensor]) -> str:
     """It changes with their values. A probe is shown only the copies that this makes, and is spared the rest."""
     with torch_private.function_modes_off():
-        copied = [t for t in tensors if not _is_read_in_place(t)]
+        copied = [t for t in tensors if not (_is_read_in_place(t) or isinstance(t, Offloaded))]
         with torch_private.modes_off():
             unseen = _fingerprint([t for t in tensors if _is_read_in_place(t)])
-        return repr([*unseen, *_fingerprint(copied)])
+        return repr([*unseen, *_fingerprint(copied), *(t.backing.writes for t in tensors if isinstance(t, Offloaded))])
 
 
 def _is_read_in_place(tensor: Tensor) -> bool:

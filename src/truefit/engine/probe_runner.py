@@ -23,7 +23,15 @@ class ProbeRunner(Runner):
     def __init__(self, runner: Runner, plan: Plan) -> None:
         super().__init__(runner.task, Plan(), runner.device, runner.optimizer)
         self.budget, self.keeps_logs, self.gradients = runner.budget, runner.keeps_logs, runner.gradients
+        self.offloading = runner.offloading
         self.use(plan, sized=True)
+
+    def settle(self) -> None:
+        """The weights stay where the planner has put them."""
+
+    def offloaded_activations(self) -> int:
+        """The bytes of those of the last pass."""
+        return self.offloading.activations.size if "activations" in self.plan.offload else 0
 
     def rehearse(self, micro_batch: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> None:
         """One micro-batch's passes, to measure them."""

@@ -30,9 +30,11 @@ from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
 from truefit.engine.objective import Objective, Outcome
+from truefit.engine.offloading import Offloading
 from truefit.engine.scaling import LossScale
 from truefit.engine.tracing.formula import has_no_target
 from truefit.engine.tracing.sites import Sites
+from truefit.offload.storage import Tier
 from truefit.task import Task
 
 T = TypeVar("T")
@@ -80,11 +82,19 @@ class Runner:
     """
 
     def __init__(
-        self, task: Task, plan: Plan, device: torch.device, optimizer: Optimizer | None = None, mesh: Mesh = ONE_PROCESS
+        self,
+        task: Task,
+        plan: Plan,
+        device: torch.device,
+        optimizer: Optimizer | None = None,
+        mesh: Mesh = ONE_PROCESS,
+        tier: Tier | None = None,
     ) -> None:
+        """`tier` is where it offloads to."""
         self.task, self.device, self.mesh = task, device, mesh
         self.optimizer = optimizer or torch.optim.SGD([{"params": []}])
         self.gradients = Gradients(task.model, optimizer, mesh)
+        self.offloading = Offloading(task, self.gradients.parameters.values(), self.optimizer, tier or Tier(device))
         self.scale = LossScale()
         self.steps, self.checked, self.batch_size, self.grad_norm = 0, False, 0, 0.0
         self.budget: int | None = None
@@ -104,6 +114,8 @@ class Runner:
             raise PlanError(
                 f"{plan} needs {plan.processes} processes, and this runs in one. Leave out its stages and replicas."
             )
+        if plan.offload:
+            self.offloading.require_possible(plan)
         self._levers = [lever(self.task, plan, self.device, self.optimizer, sized) for lever in levers_of(plan)]
         self._recurrent = cudnn_dropouts(self.task.model, self.device)
         self._checkpointing.choose(plan.recompute)
@@ -124,6 +136,7 @@ class Runner:
 
     def backward(self, batch: Batch) -> Logs:
         """Leaves the batch's gradient in `.grad`. If it fails, all that the step has changed is as before."""
+        self.settle()
         batch = self.mesh.whole(batch, compare=True) if self.checked else batch
         scale = self.scale.value if self.plan.precision == "fp16" and self._may_scale else 1.0
         by_calls = self.splitter.calls is not None and batch.is_split_by(self.plan)
@@ -141,14 +154,21 @@ class Runner:
             self._finish(logs, start, scale, calls_hooks=len(micro_batches) > 1 or scale != 1)
         return logs
 
+    def settle(self) -> None:
+        """Puts the weights and the optimizer's state where the plan has them."""
+        self.offloading.settle(self.plan.offload)
+
     def step(self) -> None:
         """The optimizer's, with the plan's levers."""
         contexts = [lever.optimizer_step() for lever in self._levers]
+        if self.plan.offload:
+            contexts.append(self.offloading.optimizer_step(self.plan.offload))
         with nested([hooks_watched(self.optimizer), *contexts] if self.plan.is_spread else contexts):
             self.optimizer.step()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         self.gradients.clear()
+        self.settle()
         with self.mesh.installed():
             return self.evaluator.run(batches)
 
@@ -249,6 +269,8 @@ class Runner:
 
     def _training_pass(self) -> AbstractContextManager[None]:
         contexts = [lever.training_pass() for lever in self._levers]
+        if self.plan.offload:
+            contexts.append(self.offloading.training_pass(self.plan.offload, self._checkpointing))
         return nested([*contexts, reseeded(self._recurrent, self.device)] if self._recurrent else contexts)
 
     def _whole_batch_pass(self, batch: Batch) -> AbstractContextManager[None]:

@@ -8,6 +8,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from truefit.core.absent import Offloaded
+
 _SMALL = 4_000_000
 
 
@@ -19,6 +21,9 @@ class DiskCopy(Mapping[str, Tensor]):
         self._file: IO[bytes] | None = None
         room = _SMALL
         for name, tensor in tensors.items():
+            if isinstance(tensor, Offloaded):
+                self._entries[name] = tensor.detach().clone()
+                continue
             if tensor.layout != torch.strided or tensor.nbytes <= room:
                 self._entries[name] = tensor.detach().clone()
                 room -= tensor.nbytes if tensor.layout == torch.strided else 0

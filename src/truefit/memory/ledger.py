@@ -88,6 +88,7 @@ class Ledger(TorchDispatchMode):
             gradients=complete.cumsum(),
             output=np.array([self._output], dtype=np.float64),
             drawn=np.array(self._drawn),
+            offloaded=np.zeros(1),
             loss_span=self._loss_span,
         )
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int64]
 Amounts = NDArray[np.float64]
 
-GROWING = ("size", "flops", "traffic", "output", "drawn")
+GROWING = ("size", "flops", "traffic", "output", "drawn", "offloaded")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Trace:
         gradients: the bytes of the parameters' gradients that were complete before it, and last, at the end.
         output: the bytes in the model's output, as an array of one.
         drawn: the bytes in which its noise would wait, and those of the largest draw that cannot be made in parts.
+        offloaded: the bytes of the activations that were offloaded, as an array of one.
         loss_span: the operators from the model's output to its gradient.
     """
 
@@ -37,6 +38,7 @@ class Trace:
     gradients: Amounts
     output: Amounts
     drawn: Amounts
+    offloaded: Amounts
     loss_span: tuple[int, int]
 
     def live(self, below: float = np.inf) -> Amounts:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
 from truefit.core import rounding, tf32
-from truefit.core.arguments import counted, format_bytes, parse_memory, whole_number
+from truefit.core.absent import Offloaded
+from truefit.core.arguments import counted, folder_path, format_bytes, parse_memory, whole_number
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
 from truefit.core.placement import Follow
@@ -26,10 +28,12 @@ from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.distributed.launch import TIMEOUT, on_ranks
 from truefit.distributed.rank_context import is_in_group, world_of_group
 from truefit.engine.cudnn_dropout import cudnn_dropouts
+from truefit.engine.offloading import Offloading, all_weights, weights_lent
 from truefit.engine.quiet import Quiet
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.memory import gauge, heap
 from truefit.memory.disk_copy import DiskCopy
+from truefit.offload.storage import Tier
 from truefit.parity import comparing
 from truefit.parity.guarding import guarded
 from truefit.parity.recording import Replay, record
@@ -50,6 +54,7 @@ def verify(
     steps: int = 3,
     memory: float | str | None = None,
     device: str | torch.device = "auto",
+    offload_dir: str | PathLike[str] | None = None,
 ) -> Report:
     """Compares the first updates under a plan with those of a plain loop, and leaves no trace.
 
@@ -59,11 +64,20 @@ def verify(
     task, device, report = as_task(task), resolve_device(device), Report(as_plan(plan))
     steps, budget = whole_number("steps", steps), gauge.budget(parse_memory(memory), device)
     source = Source(task)
-    with ready_batches_explained(task, device), untouched(task, device) as follow, attached(task), ExitStack() as stack:
+    tier = Tier(device, None if offload_dir is None else folder_path("offload_dir", offload_dir))
+    with (
+        ready_batches_explained(task, device),
+        weights_lent(task, tier, budget, plan),
+        untouched(task, device) as follow,
+        attached(task),
+        ExitStack() as stack,
+    ):
         if memory is not None:
             stack.enter_context(heap.capped(device, budget))
         try:
-            sides = _SideBySide(task, report, device, max(source.length() or 0, steps + 1), follow)
+            sides = _SideBySide(task, report, device, max(source.length() or 0, steps + 1), follow, tier)
+            offloaded = [weight for weight in all_weights(task) if isinstance(weight, Offloaded)]
+            stack.callback(sides.engine.runner.offloading.move_out, offloaded)
             stack.callback(sides.put_weights_back, first := DiskCopy(sides.trained))
             batches = (
                 sides.cut_to_fit(batch, budget) if memory or not is_surely_small(task.model, batch, budget) else batch
@@ -83,13 +97,15 @@ class _SideBySide:
     What the side that waits would hold in memory is on a DiskCopy, so verifying needs no more room than a plain loop.
     """
 
-    def __init__(self, task: Task, report: Report, device: torch.device, total_steps: int, follow: Follow) -> None:
+    def __init__(
+        self, task: Task, report: Report, device: torch.device, total_steps: int, follow: Follow, tier: Tier
+    ) -> None:
         self._task, self._report, self._device = task, report, device
         optimizers, self._total_steps = [follow(spare_optimizer(task)) for _ in range(2)], total_steps
         self._plan = report.plan  # as far as it can be run here
         if report.plan.processes > 1:
             self._plan = replace(report.plan, layers_per_stage=None, replicas=1, shard=False)
-        self.engine = TaskEngine(task, self._plan, device, optimizers[0])
+        self.engine = TaskEngine(task, self._plan, device, optimizers[0], tier=tier)
         self._replay: Replay | None = None
         self._silenced = False
         self.engine.schedule.scheduler, scheduler = (
@@ -97,6 +113,8 @@ class _SideBySide:
         )
         self._reference = Reference(task, report.plan.precision, device, optimizers[1], scheduler)
         self._parked = _Parked(optimizers[1])
+        self._plain_offload: tuple[str, ...] = ()  # what the Reference must offload too, for want of room
+        self._plain_offloading = Offloading(task, self.engine.gradients.parameters.values(), optimizers[1], tier)
         self.trained = {name: p for name, p in self.engine.gradients.parameters.items() if p.requires_grad}
         self.forecast: Forecast | None = None
 
@@ -145,6 +163,13 @@ class _SideBySide:
         least = min(batch.rows, 2 if plan.micro_batch or plan.limits_graphs else 1)
         if any(batch_shape.uncuttable for batch_shape in forecast.batch_shapes):
             least = batch.rows
+        if plan.offload and (
+            self._plain_offload or forecast.floor(()) > budget or not forecast.fits(plain, rows=least)
+        ):
+            plain = replace(plain, offload=(*plan.offload, "activations"))
+            self._plain_offload = plain.offload
+            self._report.note("A plain loop does not fit, so it was offloaded too. Give it more memory to test that.")
+            forecast.settle(plain.offload)
         for rows in _fewer(batch.rows, least):
             split = batch.is_split_by(plan)
             size = min(plan.micro_batch or rows, (rows + 1) // 2) if split and rows < batch.rows else plan.micro_batch
@@ -169,7 +194,8 @@ class _SideBySide:
     def step(self, batch: Batch, *, low: bool = False) -> None:
         """With the real draws, unless the plan is seen to make others."""
         engine = self.engine
-        start = Snapshot.of(self._task, self._device)
+        self._place_weights(engine.plan.offload)
+        start = Snapshot.of(self._task, self._device, weights="weights" not in engine.plan.offload)
         split = batch.is_split_by(engine.plan)
         other_masks = engine.plan.channels_last or bool(cudnn_dropouts(self._task.model, self._device))
         other_masks |= self._silenced
@@ -180,7 +206,12 @@ class _SideBySide:
         def plain(epsilon: float = 0, factor: float = 1) -> float:
             start.restore()
             jitter = rounding.jittered(self._task.model, epsilon) if epsilon else nullcontext()
-            with weights_guarded(self._task.model), quiet, jitter:
+            with (
+                self._plain_offloading.training_pass(self._plain_offload),
+                weights_guarded(self._task.model),
+                quiet,
+                jitter,
+            ):
                 return self._reference.backward(batch, factor)
 
         # The Engine goes first: it names what is wrong with a Task, where a plain loop would just fail.
@@ -194,6 +225,7 @@ class _SideBySide:
             return
         found, buffers = DiskCopy(engine.gradients.named()), DiskCopy(self._buffers())
         engine.gradients.clear()
+        self._place_weights(self._plain_offload)
         quiet.dtypes.clear()  # what is tested has no say in its tolerance
         expected_loss = plain()
         coarse = compiled and tf32.may_run(self._device, modules_of(self._task))
@@ -237,12 +269,14 @@ class _SideBySide:
         self._parked.bring_back()
         now = Snapshot(modules_of(self._task), self._device, attributes=True)
         self._set_gradients(gradients)
-        self._reference.update()
+        with self._plain_offloading.optimizer_step(self._plain_offload) if self._plain_offload else nullcontext():
+            self._reference.update()
         now.restore()
         self._parked = _Parked(self._reference.optimizer)
         waiting.bring_back()
         expected = DiskCopy(self.trained)
         self.put_weights_back(before)
+        self._place_weights(self.engine.plan.offload)
         self._set_gradients(gradients)
         (self._replay or self.engine).apply()
         self.engine.gradients.clear()
@@ -251,6 +285,9 @@ class _SideBySide:
             name: comparing.weight_error(before[name], expected[name], p, rounded=self._plan.fused)
             for name, p in self.trained.items()
         }
+
+    def _place_weights(self, kinds: tuple[str, ...]) -> None:
+        self.engine.runner.offloading.settle_weights(kinds)
 
     @contextmanager
     def _afterwards_as_now(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice
+from truefit.planner.disk import Checkpoints, disk_use
 from truefit.planner.fallback import Fallback
 from truefit.planner.forecast import Forecast, is_surely_small, workers_share
 from truefit.planner.planner import Planner
@@ -26,6 +27,7 @@ from truefit.planner.shortfall import over_budget
 from truefit.planner.survey import survey
 
 STEPS_IF_UNKNOWN = 1000
+_LOADED_SHARE = 0.8
 _SAME_RUNTIME = 0.02  # of the budget: growth that the margin of a forecast covers
 
 
@@ -35,6 +37,7 @@ class BudgetGuard:
     With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
 
     Attributes:
+        checkpoints: where the run keeps how many, which the disk must hold too.
         on_change: told of each plan that is adopted in mid-run, with the cause as its reason.
     """
 
@@ -57,10 +60,15 @@ class BudgetGuard:
         self._held = 0
         self._allocator = ExitStack()
         self._resident = gauge.used(runner.device)
+        self.checkpoints: Checkpoints | None = None
         self.on_change: Callable[[Choice], None] = lambda _: None
 
     def close(self) -> None:
         self._allocator.close()
+
+    def room(self) -> float:
+        """What may be loaded before a plan is chosen."""
+        return _LOADED_SHARE * (self.budget - gauge.used(self._runner.device))
 
     @property
     def has_chosen(self) -> bool:
@@ -85,7 +93,9 @@ class BudgetGuard:
 
     def choose(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None = None) -> Choice:
         """Adopts the user's plan, or else one of its own for so many steps, or the one of the `saved` state."""
-        self._choice = self._first_choice(plan, steps, saved)
+        self._choice = self._with_disk(self._first_choice(plan, steps, saved))
+        if self._choice.disk and steps != STEPS_IF_UNKNOWN:
+            self._choice.disk.warn_of_wear(steps)
         return self._choice
 
     def _first_choice(self, plan: Plan | None, steps: int, saved: dict[str, Any] | None) -> Choice:
@@ -268,6 +278,7 @@ class BudgetGuard:
             with self._planning() as planner:
                 forecast = planner.forecast
                 batch = self._survey(forecast)
+                forecast.settle(plan.offload)
                 lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
                 if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
                     planner.candidates.learn_method(batch, plan)
@@ -352,9 +363,18 @@ class BudgetGuard:
         self._announce(cause, choice or Choice(plan, cause))
 
     def _announce(self, cause: str, choice: Choice) -> None:
-        self.on_change(replace(choice, reason=f"{cause.rstrip(',')}."))
+        self.on_change(replace(self._with_disk(choice), reason=f"{cause.rstrip(',')}."))
         step, plan = self._runner.steps + 1, describe(choice.plan)
         warn(f"{cause} at step {step}. Going on with {plan}; what is learned is the same.")
+
+    def _with_disk(self, choice: Choice) -> Choice:
+        """Refuses a plan for which there is too little."""
+        runner = self._runner
+        if not choice.plan.offload:
+            return choice
+        disk = disk_use(runner, choice.plan, self._planner and self._planner.forecast, self.checkpoints)
+        disk.require_room(runner.offloading.tier, self.checkpoints)
+        return replace(choice, disk=disk)
 
     def _adopt(self, plan: Plan) -> None:
         self._runner.use(plan, sized=self._own_plan or self.has_stated_budget)

@@ -31,6 +31,7 @@ class Candidates:
     Attributes:
         options: those of the last search.
         levers: the names of those that every candidate has on.
+        offload: what every candidate offloads.
         failed: the names of those that are not to be tried again.
         too_large: plans that ran out of memory, whatever the forecast says.
         refusal: why training batches cannot be split, once that is known.
@@ -42,6 +43,7 @@ class Candidates:
         self.options: dict[Plan, Option] = {}
         self.levers, self.failed, self.too_large = set[str](), set[str](), set[Plan]()
         self.refusal: Unsplittable | None = None
+        self.offload: tuple[str, ...] = ()
         self.way, self.method_known, self.has_logs = "", False, False
         self._blocks = len(find_blocks(runner.task.model))
         self._heaps = (None, "pooled", "lean") if heap.is_adjustable(runner.device) else (None,)
@@ -115,7 +117,7 @@ class Candidates:
         batch_shape, cuts = self.forecast.largest(), []
         levers: dict[str, Any] = dict.fromkeys(self.levers, True)
         for size in self.sizes():
-            cut = replace(self.base, micro_batch=size, **levers)
+            cut = replace(self.base, micro_batch=size, offload=self.offload, **levers)
             if batch_shape.graphs is None or size is None or size >= batch_shape.rows:
                 cuts.append(cut)
             else:
@@ -197,6 +199,7 @@ class Candidates:
             return 0.0
         pressure = footprint.returned / (footprint.allocator + footprint.returned or 1) if footprint else 0
         seconds = speed.estimate(trace, micro_batches, plan, self._runner.device, pressure)
+        seconds += self.forecast.offloadable.seconds(plan, micro_batches, trace.offloaded[0]) if plan.offload else 0
         return seconds * (SECOND_FORWARD if micro_batches > 1 and self.forecast.runs_twice else 1)
 
     def leanest(self) -> list[Plan]:

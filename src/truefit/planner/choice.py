@@ -1,7 +1,7 @@
 """What the planner considered and chose, as text and as data."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from truefit.core.arguments import format_bytes
@@ -9,6 +9,7 @@ from truefit.core.plan import Plan, describe
 from truefit.distributed.allocation import Allocation
 from truefit.engine.levers.bench import Option
 from truefit.memory.footprint import Footprint
+from truefit.planner.disk import DiskUse
 
 _USE_WORKERS = " prefetch starts no process: to load batches ahead, use a DataLoader with num_workers."
 
@@ -21,13 +22,15 @@ class Choice:
     footprint: Footprint | None = None
     considered: tuple[Option, ...] = ()
     allocation: Allocation | None = None
+    disk: DiskUse | None = None
 
     def headline(self) -> str:
         """The plan and why, in two lines."""
         expected = ""
         if self.footprint and self.budget:
             expected = f", expected to peak at {format_bytes(self.footprint.total)} of {format_bytes(self.budget)}"
-        return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}{_USE_WORKERS * self.plan.prefetch}"
+        disk = f" {self.disk}" if self.disk else ""
+        return f"Plan: {describe(self.plan)}{expected}.\n{self.reason}{disk}{_USE_WORKERS * self.plan.prefetch}"
 
     def __str__(self) -> str:
         where = ", on the fullest device" if self.allocation else ""
@@ -64,6 +67,7 @@ class Choice:
             "budget": self.budget,
             "memory": self.footprint and self.footprint.to_dict(),
             "allocation": self.allocation and self.allocation.to_list(),
+            "disk": self.disk and asdict(self.disk),
             "considered": [_as_dict(option) for option in self.considered],
         }
 

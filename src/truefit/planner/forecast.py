@@ -22,7 +22,9 @@ from truefit.memory.footprint import Footprint
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
+from truefit.offload.optimizer import state_of
 from truefit.planner.batch_shape import BatchShape
+from truefit.planner.offloadable import Kinds, Offloadable
 from truefit.planner.probes import Prober, Traces
 
 # The holes in a heap, as shares of the peak of the blocks that it recycles and of all that a pass allocates in them.
@@ -68,7 +70,8 @@ class Forecast:
         self._traces: dict[tuple[BatchShape, str], Traces] = {}
         self._graph_traces: dict[tuple[BatchShape, str], GraphTraces] = {}
         self._optimizer = optimizer_memory(runner.optimizer)
-        self._weights = _resident_weights(modules_of(runner.task))
+        self.offloadable = Offloadable(runner, self._optimizer)
+        self._weights = _resident_weights(modules_of(runner.task)) + self.offloadable.offloaded_weights()
         self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad]
         self._runtime: int | None = None
         self._also_held = 0
@@ -129,11 +132,7 @@ class Forecast:
 
         `between_calls` leaves out what split calls allocate for themselves.
         """
-        validation = batch_shape.validation
-        probed = Plan(precision=plan.precision, recompute=not validation and plan.recompute)
-        for lever in levers_of(plan):
-            if lever.is_probed(self._runner.task, validation=validation, caches_gradients=self.caches_gradients):
-                probed = lever.switched(probed)
+        probed = self._probed(batch_shape, plan)
         key = (batch_shape, repr(probed) + " between calls" * between_calls)
         self._prober.hidden = self.split_calls if between_calls else set()
         if batch_shape.graphs is not None:
@@ -159,17 +158,17 @@ class Forecast:
                 return None
             phases += found
         batch = max(batch_shape.nbytes for batch_shape in self.batch_shapes)
-        gradients = max(phase.gradients for phase in phases)
+        gradients, kinds = max(phase.gradients for phase in phases), plan.offload
         phases += [
-            _Phase(gradients, self._optimizer.temporary * trained_share, 0),
+            _Phase(gradients, self.offloadable.in_a_step(kinds) * trained_share, 0),
             _Phase(0, batch, 0),
         ]  # the step; collating
         peak = max(phases, key=lambda phase: phase.size)
         footprint = Footprint(
             runtime=self._runtime_share() + self._lasting_bytes(plan),
-            weights=self._weights,
+            weights=self._weights_under(kinds),
             gradients=round(peak.gradients),
-            optimizer=round(max(self._optimizer.state, state_bytes(self._runner.optimizer)) * trained_share),
+            optimizer=round(self._state_under(kinds) * trained_share),
             activations=round(peak.activations),
             data=self._data(batch, plan),
             allocator=0,
@@ -197,6 +196,43 @@ class Forecast:
             footprint = self.footprint(plan)
         return footprint
 
+    def offloaded_activations(self, plan: Plan) -> float:
+        """The bytes of the largest micro-batch's, as far as its plan has been probed."""
+        shapes = [shape for shape in self.batch_shapes if not shape.validation and "activations" in plan.offload]
+        sizes = [(shape, min(plan.micro_batch or shape.rows, shape.rows)) for shape in shapes]
+        found = [(self._traces.get((shape, repr(self._probed(shape, plan)))), rows) for shape, rows in sizes]
+        return max((trace.offloaded[0] for traces, rows in found if traces and (trace := traces.of(rows))), default=0)
+
+    def floor(self, kinds: Kinds) -> float:
+        """What no plan that offloads these goes below. It takes no probe."""
+        trains = not all(batch_shape.validation for batch_shape in self.batch_shapes)
+        gradients = sum(p.nbytes for p in self._trained) * self.offloadable.kept("gradients", kinds) * trains
+        return self._runtime_share() + self._weights_under(kinds) + self._state_under(kinds) + gradients
+
+    def settle(self, kinds: Kinds) -> None:
+        """Puts the weights where probes of such plans need them, but loads none that have no room."""
+        offloading, before = self._runner.offloading, self.offloadable.offloaded_weights()
+        offloading.settle(kinds, loads=self.floor(kinds) < self.budget)
+        if kinds or self.offloadable.offloaded_weights() != before:
+            self._runtime = None
+
+    def _probed(self, batch_shape: BatchShape, plan: Plan) -> Plan:
+        """So much of the plan as shows in a trace."""
+        validation = batch_shape.validation
+        offload = {"weights", *["activations"] * (not validation)}.intersection(plan.offload)
+        probed = Plan(precision=plan.precision, recompute=not validation and plan.recompute, offload=tuple(offload))
+        for lever in levers_of(plan):
+            if lever.is_probed(self._runner.task, validation=validation, caches_gradients=self.caches_gradients):
+                probed = lever.switched(probed)
+        return probed
+
+    def _weights_under(self, kinds: Kinds) -> int:
+        return self._weights - self.offloadable.sizes["weights"] * ("weights" in kinds)
+
+    def _state_under(self, kinds: Kinds) -> float:
+        held = 0 if "optimizer" in kinds else sum(t.nbytes for t in state_of(self._runner.optimizer) if not t.is_sparse)
+        return max(self._optimizer.state * self.offloadable.kept("optimizer", kinds), held)
+
     def fits(self, plan: Plan, *, rows: int | None = None) -> bool:
         footprint = self.footprint(plan, rows=rows)
         return footprint is not None and footprint.bound <= self.budget
@@ -206,7 +242,8 @@ class Forecast:
         for count, split in _passes(batch_shape, plan, rows):
             if (trace := self.trace(batch_shape, plan, count)) is None:
                 return None
-            live, gradients = trace.live(), trace.gradients * trained_share
+            live = trace.live() + self.offloadable.in_a_pass(plan.offload)
+            gradients = trace.gradients * trained_share * self.offloadable.kept("gradients", plan.offload)
             if not batch_shape.validation:
                 live = live + sum(lever.pass_bytes(trace, self._device) for lever in levers_of(plan))
             if split:
@@ -249,13 +286,14 @@ class Forecast:
 
     def _runtime_share(self) -> int:
         if self._runtime is None:
+            self._runner.offloading.tier.release()
             heap.release(self._device)
             batches = (
                 self._also_held + sum(batch_shape.held for batch_shape in self.batch_shapes)
                 if self._device.type == "cpu"
                 else 0
             )
-            known = self._weights + state_bytes(self._runner.optimizer) + batches
+            known = self._weights - self.offloadable.offloaded_weights() + state_bytes(self._runner.optimizer) + batches
             self._runtime = max(gauge.used(self._device) - known, 0)
         return self._runtime
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from truefit.batches.batch import Batch
 from truefit.core.arguments import format_bytes
+from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.engine.levers import LEVERS
 from truefit.engine.levers.bench import WORTH_A_CHANGE, Option
@@ -22,6 +23,7 @@ from truefit.planner.shortfall import budget_error
 
 _MOST_HOLES = 4  # times those that are expected
 _PLANNING_SHARE = 0.1
+_WORTH_FEWER_READS = 0.15  # of an update
 _WORTH_TIMING_SECONDS = 0.1  # for an update
 _MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 4, 3, 1.35
 
@@ -39,11 +41,7 @@ class Planner:
         self._steps = steps or self._steps  # a plan made in mid-run is for the same run
         bench = None if batch is None else Bench(self._runner, candidates, batch, self._steps)
         candidates.levers &= {lever.name for lever in LEVERS if lever.saves_memory} - candidates.failed
-        best = candidates.search(batch)
-        for lever in LEVERS:
-            if bench and lever.saves_memory and lever.name not in candidates.levers and self._may_try(lever, bench):
-                best = self._searched_with(lever, bench, best)
-        if (best := best or self._with_concessions(batch)) is None:
+        if (best := self._with_least_offloaded(bench) or self._with_concessions(batch)) is None:
             raise budget_error(self._runner.task.model, self.forecast, self._leanest(bench), candidates.refusal)
         if bench:
             for lever in LEVERS:
@@ -57,8 +55,54 @@ class Planner:
         way = f" It takes {candidates.way}." if candidates.way and candidates.splits_training(plan) else ""
         return Choice(plan, self._reason(best) + way, self.forecast.budget, best.footprint, considered)
 
+    def _with_least_offloaded(self, bench: Bench | None) -> Option | None:
+        """Where nothing fits, it leaves the candidates with all offloaded that is worth it."""
+        forecast, choices = self.forecast, self.forecast.offloadable.choices()
+        failed, unchecked = -math.inf, None
+        for kinds in choices:
+            is_hopeless = forecast.floor(kinds) > forecast.budget or forecast.offloadable.saving(kinds) <= failed
+            if is_hopeless and len(choices) > 1:
+                continue
+            best = self._search(bench, kinds)
+            if bench and (best is None or best.plan.check_rows == 1 or self._waits_for_the_tier(best)):
+                other = self._search_with_activations(bench, kinds)
+                best = other if _merit(other) > _merit(best) else best and self._search(bench, kinds)
+            if best is not None and best.plan.check_rows != 1:
+                return best
+            failed, unchecked = forecast.offloadable.saving(kinds), unchecked or best
+        if unchecked is not None:
+            return self._search(bench, unchecked.plan.offload)
+        self.candidates.offload = max(choices, key=len)
+        forecast.settle(self.candidates.offload)
+        return None
+
+    def _search(self, bench: Bench | None, kinds: tuple[str, ...]) -> Option | None:
+        candidates = self.candidates
+        self.forecast.settle(kinds)
+        candidates.offload = kinds
+        best = candidates.search(bench and bench.batch)
+        for lever in LEVERS:
+            if bench and lever.saves_memory and lever.name not in candidates.levers and self._may_try(lever, bench):
+                best = self._searched_with(lever, bench, best)
+        return best
+
+    def _search_with_activations(self, bench: Bench, kinds: tuple[str, ...]) -> Option | None:
+        if "activations" not in self.candidates.failed:
+            try:
+                return self._search(bench, (*kinds, "activations"))
+            except PlanError:  # the model has run without that, so it is the cause
+                self.candidates.failed.add("activations")
+        return None
+
+    def _waits_for_the_tier(self, option: Option) -> bool:
+        """Weights are read for each micro-batch, so few large ones with offloaded activations may be faster."""
+        micro_batches = self.forecast.largest().rows / (option.plan.micro_batch or math.inf)
+        waiting = [self.forecast.offloadable.seconds(option.plan, count, 0) for count in (micro_batches, 1)]
+        return waiting[0] - waiting[1] > _WORTH_FEWER_READS * option.seconds
+
     def _may_try(self, lever: type[Lever], bench: Bench) -> bool:
-        return lever.name not in self.candidates.failed and lever.suits(bench)
+        is_possible = lever.works_offloaded or not self.candidates.offload
+        return is_possible and lever.name not in self.candidates.failed and lever.suits(bench)
 
     def _searched_with(self, lever: type[Lever], bench: Bench, best: Option | None) -> Option | None:
         """The best plan with a lever that changes what fits, if that gains or alone fits with its split checked."""
@@ -103,13 +147,17 @@ class Planner:
         return best
 
     def _leanest(self, bench: Bench | None) -> list[Plan]:
-        """With and without each lever that saves memory."""
+        """With and without each lever that saves memory, and offloaded activations."""
         plans = self.candidates.leanest()
         for lever in LEVERS:
             if bench and lever.saves_memory and self._may_try(lever, bench):
                 others = [lever.switched(plan, lever.name not in self.candidates.levers) for plan in plans]
                 with suppress(Exception):  # the model runs without the lever, so that is the cause
                     plans += [plan for plan in others if self.forecast.footprint_beyond_budget(plan)]
+        if bench and "activations" not in self.candidates.failed:
+            others = [replace(plan, offload=(*plan.offload, "activations")) for plan in plans]
+            with suppress(PlanError):
+                plans += [plan for plan in others if self.forecast.footprint_beyond_budget(plan)]
         return plans
 
     def _timed(self, best: Option, batch: Batch, deadline: float) -> Option:
@@ -159,6 +207,8 @@ class Planner:
 
     def _reason(self, best: Option) -> str:
         candidates = self.candidates
+        if set(best.plan.offload) - {"activations"}:  # a plain pass cannot even be probed
+            return f"A plain loop would take over {format_bytes(self.forecast.floor(()))}; this offloads what it must."
         searched, plain = candidates.base in candidates.options, candidates.option(candidates.base)
         if best.plan == plain.plan:
             return "Whole batches fit, and no other plan is clearly faster."
@@ -175,3 +225,7 @@ class Planner:
         refusal = candidates.refusal
         whole = f" Batches stay whole, since {refusal.cause}." if refusal and best.plan.exact else ""
         return f"A plain loop would take {need}; this is the fastest plan that fits.{whole}"
+
+
+def _merit(option: Option | None) -> tuple[bool, bool, float]:
+    return option is not None, option is not None and option.plan.check_rows != 1, -option.seconds if option else 0

@@ -4,10 +4,11 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -154,7 +155,7 @@ class Prober:
         return None
 
     def _fake(self, runner: ProbeRunner, micro_batch: Batch, batch_shape: BatchShape) -> Trace | None:
-        if not all(lever.can_be_faked for lever in levers_of(runner.plan)):
+        if runner.plan.offload or not all(lever.can_be_faked for lever in levers_of(runner.plan)):
             return None
         try:
             return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)
@@ -215,6 +216,6 @@ def _record(
             _calls_hidden(hidden, ledger),
         ):
             runner.rehearse(micro_batch, backward=backward, audit=limit is not None)
-            return ledger.trace()
+            return replace(ledger.trace(), offloaded=np.array([float(runner.offloaded_activations())]))
 
     return retry(attempt)

@@ -18,9 +18,11 @@ from truefit.data.streams import ready_to_send
 from truefit.distributed.launch import on_ranks, require_devices
 from truefit.distributed.local_weights import Originals, buffers_on
 from truefit.distributed.rank_context import is_in_group
+from truefit.engine.offloading import weights_lent
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.engine.runner import Runner
 from truefit.memory import gauge
+from truefit.offload.storage import Tier
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.planner.choice import Choice
 from truefit.planner.spread import CANNOT_SPREAD, spread_plan
@@ -69,8 +71,14 @@ def explain_plan(
             if choice := _on_a_worker(task, devices, budget, spread, device):
                 return choice
         warn(CANNOT_SPREAD)
-    with ready_batches_explained(task, device), untouched(task, device) as follow, attached(task):
-        runner = Runner(task, base, device, optimizer=follow(build_optimizer(task)))
+    tier = Tier(device)
+    with (
+        ready_batches_explained(task, device),
+        weights_lent(task, tier, budget, None),
+        untouched(task, device) as follow,
+        attached(task),
+    ):
+        runner = Runner(task, base, device, optimizer=follow(build_optimizer(task)), tier=tier)
         guard = BudgetGuard(runner, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
         with closing(guard):
             guard.watch(train)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import torch
@@ -15,17 +16,18 @@ from torch.optim import Optimizer
 from truefit.batches.batch import Batch
 from truefit.batches.batch_dim import BatchDim
 from truefit.batches.borrowed import BorrowedBatch
-from truefit.core.arguments import parse_memory, positive_number
+from truefit.core.arguments import folder_path, parse_memory, positive_number
 from truefit.core.devices import PRECISIONS
 from truefit.core.errors import BudgetError, ConfigError
 from truefit.core.failures import is_out_of_memory
-from truefit.core.optimizers import as_optimizer
+from truefit.core.optimizers import as_optimizer, parameters_of
 from truefit.core.placement import device_of
 from truefit.core.plan import Plan, as_plan
 from truefit.core.randomness import CPU
 from truefit.core.state import lazy_parameter, modules_of
 from truefit.engine.gradients import Gradients
 from truefit.engine.runner import Runner, retry
+from truefit.offload.storage import Tier
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.task import Task
 
@@ -50,6 +52,7 @@ class Engine:
         memory: bytes, or text such as "2GB". The default is what is free.
         plan: how to run. The default is the fastest plan that fits, which is found at the first batch.
         batch_dim: the dimension of a batch's tensors that has its rows. A tuple or a dict gives one for each part.
+        offload_dir: the folder for what the plan offloads. The default is the user's cache folder.
 
     Attributes:
         logs: the last batch's "loss", and the other numbers that `step` returned, as those of the whole batch.
@@ -65,10 +68,13 @@ class Engine:
         memory: float | str | None = None,
         plan: Plan | None = None,
         batch_dim: BatchDim = 0,
+        offload_dir: str | PathLike[str] | None = None,
     ) -> None:
         self._task = Task(model, [None], loss=loss, step=step, batch_dim=batch_dim)  # its batches come one by one
         self._optimizer = None if optimizer is None else as_optimizer(optimizer)
         self._memory, self._given = parse_memory(memory), None if plan is None else as_plan(plan)
+        self._offload_dir = None if offload_dir is None else folder_path("offload_dir", offload_dir)
+        self._tiers: dict[torch.device, Tier] = {}
         self._runner: Runner | None = None
         self._guard: BudgetGuard | None = None
         self._by_state: dict[Hashable, tuple[Runner, BudgetGuard]] = {}
@@ -140,8 +146,7 @@ class Engine:
     def _for_this_state(self) -> tuple[Runner, BudgetGuard]:
         """A plan and its checks hold for one state of the model. A loop may freeze parts, or switch their modes."""
         modules = modules_of(self._task)
-        trained = (p for group in self._optimizer.param_groups for p in group["params"]) if self._optimizer else ()
-        weights = [*self._task.model.parameters(), *trained]
+        weights = [*self._task.model.parameters(), *(parameters_of(self._optimizer) if self._optimizer else ())]
         device = weights[0].device if weights else CPU
         precision = _precision_around(device)
         state = (
@@ -153,6 +158,8 @@ class Engine:
             plan = self._given or Plan()
             runner = self._new_runner(replace(plan, precision=plan.precision or precision))
             found = runner, BudgetGuard(runner, self._memory)
+        if found[0] is not self._runner:
+            found[0].offloading.unsettle()  # another state's plan may have moved the weights
         self._by_state = dict([*self._by_state.items(), (state, found)][-_MOST_STATES:])
         return found
 
@@ -165,7 +172,9 @@ class Engine:
             )
         if name := lazy_parameter(model):
             raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
-        return Runner(self._task, plan, device_of(model) or CPU, self._optimizer)
+        device = device_of(model) or CPU
+        tier = self._tiers.setdefault(device, Tier(device, self._offload_dir))
+        return Runner(self._task, plan, device, self._optimizer, tier=tier)
 
 
 def _precision_around(device: torch.device) -> str | None:

@@ -3,12 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from truefit.checkpoint.encoding import Encoder
+from truefit.checkpoint.pretrained import source_files
 from truefit.checkpoint.store import Checkpoint, Contents, Store
 from truefit.core.errors import CheckpointError, warn
 from truefit.core.optimizers import name_of, schedulers_in, set_mode, with_modes
@@ -45,9 +47,13 @@ class Saver:
         self._best_scores: list[float] = []
         self._scored: tuple[int, float] | None = None
         self._saved_at, self._saved_step, self._improved = time.monotonic(), 0, False
+        self._sources = {file.path.name: file for file in source_files(engine.task.model)}
 
-    def resume(self) -> dict[str, Any] | None:
-        """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none."""
+    def resume(self, room: float) -> dict[str, Any] | None:
+        """Loads the newest checkpoint's model and optimizer, and returns the rest of it. None if there is none.
+
+        An optimizer's state of more than `room` bytes comes back offloaded.
+        """
         if (checkpoint := self._latest()) is None:
             return None
         saved = checkpoint.entry("saver")
@@ -61,9 +67,15 @@ class Saver:
                 f"{checkpoint.path} was trained on other train_data, or on its rows in another order: {difference}. "
                 "Undo the change to resume. To go on with this data, use load_weights and another run_dir."
             )
-        optimizer = self._engine.optimizer
+        for name, digest in saved.get("sources", {}).items():
+            if name in self._sources and self._source_digests()[name] != digest:
+                raise CheckpointError(
+                    f"{self._sources[name].path} has changed since {checkpoint.path} was trained from it. Put the file "
+                    "back as it was to resume, or use another run_dir to start afresh."
+                )
+        optimizer, tier = self._engine.optimizer, self._engine.runner.offloading.tier
         set_mode(optimizer, training=False)  # as it was saved: not every optimizer has its mode in its state_dict
-        state = self._restore(checkpoint, self._contents({}))
+        state = self._restore(checkpoint, replace(self._contents({}), tier=tier, room=room))
         back_to_training(optimizer, self._engine.gradients.parameters, state.pop("train_weights", {}))
         self._best_scores, self._scored = state["saver"]["best_scores"], state["saver"]["scored"]
         self._saved_step = checkpoint.step
@@ -88,6 +100,8 @@ class Saver:
         score = self._scored[1] if self._scored and self._scored[0] == steps else None
         own: dict[str, Any] = {"best_scores": self._best_scores, "scored": self._scored}
         own["marks"] = self._data.state_dict()
+        if self._sources:
+            own["sources"] = self._source_digests()
         if self._scored:
             own["goal"] = self._monitor.text
         # Whoever loads the model alone gets the weights to evaluate. The copy has the room that gradients had.
@@ -97,6 +111,9 @@ class Saver:
                 state["train_weights"] = dict(weights)
             self._write(steps, self._contents(state), score if score != float("inf") else None)
         self._saved_at, self._saved_step, self._improved = time.monotonic(), steps, False
+
+    def _source_digests(self) -> dict[str, str]:
+        return {name: file.digest for name, file in self._sources.items()}
 
     def _latest(self) -> Checkpoint | None:
         return self._store.latest()

@@ -15,6 +15,7 @@ from truefit.distributed.mesh import ONE_PROCESS, Mesh, Retry
 from truefit.distributed.optimizers import fit_to_share
 from truefit.engine.runner import Runner, retry
 from truefit.engine.schedule import Schedule
+from truefit.offload.storage import Tier
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.task import Task, attached, outside_parameters
 from truefit.training.engine import Engine
@@ -33,6 +34,7 @@ class TaskEngine(Engine):
         *,
         total_steps: Callable[[], int] | None = None,
         mesh: Mesh = ONE_PROCESS,
+        tier: Tier | None = None,
     ) -> None:
         """With no `optimizer` it can only evaluate. With no `total_steps` there is no scheduler."""
         super().__init__(task.model, plan=plan)
@@ -42,7 +44,7 @@ class TaskEngine(Engine):
                 fit_to_share(optimizer)
             for parameter in outside_parameters(task, optimizer):  # under torchrun, each rank has made its own
                 parameter.data.copy_(mesh.gather(parameter.data)[0])
-        self.runner = self._runner = Runner(task, plan, device, optimizer, mesh)
+        self.runner = self._runner = Runner(task, plan, device, optimizer, mesh, tier)
         self.optimizer, self.gradients = self.runner.optimizer, self.runner.gradients
         self.schedule = Schedule(task, self.optimizer, total_steps)
 

@@ -29,12 +29,15 @@ from truefit.distributed.mesh import Mesh
 from truefit.distributed.rank_context import RankContext
 from truefit.engine.metrics import unsynced
 from truefit.engine.objective import Objective
+from truefit.engine.offloading import weights_lent
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.gauge import PeakMeter
+from truefit.offload.storage import Tier
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN, BudgetGuard
 from truefit.planner.choice import Choice
+from truefit.planner.disk import Checkpoints
 from truefit.task import Task, attached, build_optimizer, following
 from truefit.training.adapter_check import UnusedAdapterCheck
 from truefit.training.callbacks import EarlyStopping
@@ -76,6 +79,7 @@ class Trainer:
         auto_scale_batch_size: whether `tune` finds a batch size: False, True, "power" or "binsearch".
         progress: whether the plan and the progress are shown on stderr.
         worker_timeout: the seconds that one process waits for another, before that is taken to have hung.
+        offload_dir: the folder for what the plan offloads. The default is `run_dir`, or else the user's cache folder.
     """
 
     def __init__(
@@ -98,6 +102,7 @@ class Trainer:
         auto_scale_batch_size: bool | str = False,
         progress: bool = True,
         worker_timeout: float = TIMEOUT,
+        offload_dir: str | PathLike[str] | None = None,
     ) -> None:
         self.max_epochs = optional_whole_number("max_epochs", max_epochs, least=0)
         self.max_steps = optional_whole_number("max_steps", max_steps, least=0)
@@ -106,6 +111,7 @@ class Trainer:
         self.devices = whole_number("devices", devices)
         self.worker_timeout = positive_number("worker_timeout", worker_timeout)
         self.run_dir = None if run_dir is None else folder_path("run_dir", run_dir)
+        self.offload_dir = None if offload_dir is None else folder_path("offload_dir", offload_dir)
         self.checkpoint_every = optional_whole_number("checkpoint_every", checkpoint_every)
         if checkpoint_every is not None and run_dir is None:
             raise ConfigError("checkpoint_every has nowhere to save. Give the Trainer a run_dir.")
@@ -247,7 +253,8 @@ class Trainer:
         # The model goes to its device, or to its ranks.
         interrupts = stack.enter_context(strategy.interrupts())
         stack.enter_context(following(task, run_info := self._run_info(task)))
-        meter, mesh, plan, follow = _enter_device(stack, task, strategy, list(batches))
+        tier = Tier(strategy.device, self.offload_dir, self.run_dir)
+        meter, mesh, plan, follow = self._enter_device(stack, task, strategy, list(batches), tier)
         meter.count_workers = any(source.workers for source in batches)
 
         # The optimizer is described for checkpoints before the Engine builds a scheduler, which changes its rate.
@@ -256,10 +263,13 @@ class Trainer:
             stack.enter_context(rewound(task, optimizer, self.run_dir))
             identity = identity_of(task, train, optimizer)
         total_steps = partial(limits.total_steps, train)
-        engine = TaskEngine(task, plan, strategy.device, optimizer, total_steps=total_steps, mesh=mesh)
+        engine = TaskEngine(task, plan, strategy.device, optimizer, total_steps=total_steps, mesh=mesh, tier=tier)
         stack.callback(engine.gradients.clear)
         saver = self._saver(stack, strategy, engine, identity, train)
         guard = self._guard(stack, engine, batches)
+        if self.run_dir is not None:
+            kept = self._keep[0] + self._keep[1] * bool(val)
+            guard.checkpoints = Checkpoints(self.run_dir, kept, not base_can_be_rebuilt(task.model))
 
         # All that is told of the run.
         run = self._run = Run(task, optimizer, engine.plan, self.run_dir)
@@ -274,7 +284,7 @@ class Trainer:
 
     def _resume_and_plan(self, stack: ExitStack, loop: Loop, journal: Journal, strategy: Strategy) -> Choice:
         """Weights and optimizer come first, since a plan is sized around them. The rest of the state needs the plan."""
-        saved = loop.saver.resume() if loop.saver else None
+        saved = loop.saver.resume(loop.guard.room()) if loop.saver else None
         steps, done = loop.limits.stated_steps(loop.train), saved["engine"]["steps"] if saved else 0
         stack.enter_context(journal.recording(done, steps, loop.train.batch_size, parse_memory(self.memory)))
         to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
@@ -290,9 +300,10 @@ class Trainer:
         if position is not None:
             run_info.position = lambda: position
         with ready_batches_explained(task, strategy.device), following(task, run_info), ExitStack() as stack:
-            _, mesh, plan, _ = _enter_device(stack, task, strategy, list(val.limits))
+            tier = Tier(strategy.device, self.offload_dir, self.run_dir)
+            _, mesh, plan, _ = self._enter_device(stack, task, strategy, list(val.limits), tier)
             stack.enter_context(gradients_aside(task.model.parameters()))
-            engine = TaskEngine(task, plan, strategy.device, mesh=mesh)
+            engine = TaskEngine(task, plan, strategy.device, mesh=mesh, tier=tier)
             guard = self._guard(stack, engine, val.limits)
             strategy.adopt(guard, 0)
             return val.run(engine)
@@ -341,20 +352,20 @@ class Trainer:
     def _run_info(self, task: Task) -> RunInfo:
         return run_info_of(task, *run_length(task, self.max_epochs, self.max_steps), self.limit_train_batches)
 
-
-def _enter_device(
-    stack: ExitStack, task: Task, strategy: Strategy, sources: list[Source]
-) -> tuple[PeakMeter, Mesh, Plan, Follow]:
-    """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
-    meter = stack.enter_context(PeakMeter(strategy.device))
-    stack.enter_context(randomness.aside(strategy.device))
-    mesh, plan = strategy.join(stack, task, sources)
-    follow = stack.enter_context(placed(task, strategy.device))
-    randomness.seed_all(task.seed, strategy.device)
-    if lazy_parameter(task.model):
-        with modes_tried(modules_of(task), [task.model], training=False), torch.no_grad():
-            Objective(task, strategy.device, None).run(BatchShape(sources[0].first()).stand_in(2))
-    return meter, mesh, plan, follow
+    def _enter_device(
+        self, stack: ExitStack, task: Task, strategy: Strategy, sources: list[Source], tier: Tier
+    ) -> tuple[PeakMeter, Mesh, Plan, Follow]:
+        """Until the stack is closed, the model is on the device, and nothing draws from the user's generators."""
+        meter = stack.enter_context(PeakMeter(strategy.device))
+        stack.enter_context(randomness.aside(strategy.device))
+        mesh, plan = strategy.join(stack, task, sources)
+        stack.enter_context(weights_lent(task, tier, self.memory, strategy.plan))
+        follow = stack.enter_context(placed(task, strategy.device))
+        randomness.seed_all(task.seed, strategy.device)
+        if lazy_parameter(task.model):
+            with modes_tried(modules_of(task), [task.model], training=False), torch.no_grad():
+                Objective(task, strategy.device, None).run(BatchShape(sources[0].first()).stand_in(2))
+        return meter, mesh, plan, follow
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

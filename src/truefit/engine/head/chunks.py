@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truefit.core.errors import LeverFailed
+from truefit.offload.operators import KERNELS
 
 # Fewer positions would not repay reading the weight once more.
 _FEWEST_ON_A_CPU, _FEWEST_ELSEWHERE = 256, 1024
@@ -78,8 +79,15 @@ def _run(
     rows = max(_FEWEST_ON_A_CPU if hidden.is_cpu else _FEWEST_ELSEWHERE, _CHUNK_ELEMENTS // len(weight))
     wide = hidden.new_empty(rows, len(weight), dtype=dtype)
     narrow = None if hidden.dtype == dtype else torch.empty_like(wide, dtype=hidden.dtype)
+    # That of a weight which is used in tiles is offloaded too.
+    by_weight = weight.new_zeros(
+        weight.shape if wanted[1] else 0, dtype=torch.promote_types(hidden.dtype, torch.float32)
+    )
     with torch.autocast(hidden.device.type, enabled=False):
-        return list(torch.ops.truefit.chunked_cross_entropy(hidden, weight, bias, *targets[:4], wanted, wide, narrow))
+        losses, by_hidden, by_bias = torch.ops.truefit.chunked_cross_entropy(
+            hidden, weight, bias, *targets[:4], wanted, wide, narrow, by_weight
+        )
+    return [losses, by_hidden, by_weight, by_bias]
 
 
 def _in_chunks(
@@ -93,13 +101,12 @@ def _in_chunks(
     wanted: list[bool],
     wide: Tensor,
     narrow: Tensor | None,
+    by_weight: Tensor,
 ) -> tuple[Tensor, ...]:
     """Each label's loss, and the gradients of their sum. It works in `wide`, and in `narrow` if the dtypes differ."""
-    shapes = (hidden.shape, weight.shape, weight.shape[:1])
-    summing = torch.promote_types(hidden.dtype, torch.float32)
-    by_hidden, by_weight, by_bias = (
-        hidden.new_zeros(shape if needed else 0, dtype=summing) for shape, needed in zip(shapes, wanted, strict=True)
-    )
+    summing = by_weight.dtype
+    by_hidden = hidden.new_zeros(hidden.shape if wanted[0] else 0, dtype=summing)
+    by_bias = hidden.new_zeros(len(weight) if wanted[2] else 0, dtype=summing)
     losses = wide.new_zeros(len(labels))
     labelled = (labels != ignore_index).nonzero().squeeze(1)
     for chunk in labelled.tensor_split(math.ceil(len(labelled) / len(wide))) if len(labelled) else ():
@@ -120,7 +127,7 @@ def _in_chunks(
         elif wanted[1]:
             for total, part in zip(by_weight.split(_CLASSES_AT_ONCE), product.T.split(_CLASSES_AT_ONCE), strict=True):
                 total += part @ states
-    return losses, by_hidden, by_weight, by_bias
+    return losses, by_hidden, by_bias
 
 
 def _to_gradient(logits: Tensor, labels: Tensor, smoothing: float, wanted: bool) -> Tensor:
@@ -141,7 +148,8 @@ _LIBRARY = torch.library.Library("truefit", "FRAGMENT")
 if not hasattr(torch.ops.truefit, "chunked_cross_entropy"):
     _LIBRARY.define(
         "chunked_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor positions, Tensor labels, "
-        "int ignore_index, float smoothing, bool[] wanted, Tensor(a!) wide, Tensor(b!)? narrow) "
-        "-> (Tensor, Tensor, Tensor, Tensor)"
+        "int ignore_index, float smoothing, bool[] wanted, Tensor(a!) wide, Tensor(b!)? narrow, "
+        "Tensor(c!) by_weight) -> (Tensor, Tensor, Tensor)"
     )
     _LIBRARY.impl("chunked_cross_entropy", _in_chunks, "CompositeExplicitAutograd")
+KERNELS[torch.ops.truefit.chunked_cross_entropy.default] = _in_chunks

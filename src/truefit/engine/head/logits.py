@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truefit.core import torch_private, tree
+from truefit.core.absent import Offloaded
 from truefit.core.errors import warn
 from truefit.core.state import identical
 from truefit.engine.head import chunks
@@ -104,7 +105,8 @@ class Projection:
             self.made = True
 
     def _versions_now(self) -> list[int]:
-        return [torch_private.version(t) for t in (self.hidden, self.weight, self.bias) if t is not None]
+        operands = [t for t in (self.hidden, self.weight, self.bias) if t is not None]
+        return [t.backing.writes if isinstance(t, Offloaded) else torch_private.version(t) for t in operands]
 
     def _sample_now(self) -> Tensor:
         """A write through `.data` has no version. One to a whole row or column shows in the first of the other."""
@@ -113,7 +115,8 @@ class Projection:
             torch.no_grad(),
             torch.autocast(self.hidden.device.type, enabled=False),
         ):
-            operands = [t.detach() for t in (self.hidden, self.weight, self.bias) if t is not None]
+            given = (self.hidden, self.weight, self.bias)
+            operands = [t.detach() for t in given if t is not None and not isinstance(t, Offloaded)]
             return torch.cat([part.flatten() for t in operands for part in (t[..., :1], t[(slice(1),) * (t.ndim - 1)])])
 
 

@@ -15,7 +15,7 @@ _WORTH_CHUNKING = 1.03
 
 class ChunkedLoss(Lever):
     name = "chunked_loss"
-    saves_memory = needs_one_process = needs_grad_mode = fails_in_any_way = True
+    saves_memory = needs_one_process = needs_grad_mode = fails_in_any_way = works_offloaded = True
     can_be_faked = False  # the chunks depend on the labels' values
     given_up = "The loss can no longer be taken in chunks, since {cause},"
 

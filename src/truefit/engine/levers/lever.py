@@ -31,6 +31,7 @@ class Lever:
     # and the run is planned anew if it fails.
     saves_memory: ClassVar[bool] = False
     takes_memory: ClassVar[bool] = False
+    works_offloaded: ClassVar[bool] = False  # whether the planner tries it on a plan that offloads
     probed: ClassVar[bool] = True  # whether the probes of a training pass run with it
     can_be_faked: ClassVar[bool] = True  # whether they may then run on fake tensors
     rival: ClassVar[str] = ""  # an earlier lever that it must beat, and then replaces

@@ -27,7 +27,7 @@ class Trim(Lever):
     """It chooses the micro-batches, which no context can, so the Runner calls a `Trimmer` itself."""
 
     name = "trim"
-    needs_one_process, probed = True, False
+    needs_one_process, works_offloaded, probed = True, True, False
     given_up = "The padding can no longer be trimmed, since {cause},"
 
     @classmethod

@@ -18,9 +18,11 @@ from truefit.core.optimizers import optimizers_in, set_mode, settings_kept
 from truefit.core.plan import Plan
 from truefit.core.state import gradients_aside, modules_of, untouched
 from truefit.data.source import Source
+from truefit.engine.offloading import weights_lent
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.integrations.lightning.run_info import Position, RunInfo
 from truefit.memory.disk_copy import DiskCopy
+from truefit.offload.storage import Tier
 from truefit.task import Task, build_optimizer, following
 from truefit.training.task_engine import TaskEngine
 
@@ -63,15 +65,16 @@ class DryRun:
 @contextmanager
 def dry_run(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[DryRun]:
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a DiskCopy."""
-    run_info = replace(run_info)
+    run_info, tier = replace(run_info), Tier(device)
     with (
         ready_batches_explained(task, device),
+        weights_lent(task, tier, None, plan),
         untouched(task, device) as follow,
         following(task, run_info),
         ExitStack() as stack,
     ):
         optimizer = follow(stack.enter_context(_trial_optimizer(task)))
-        engine = TaskEngine(task, plan, device, optimizer)
+        engine = TaskEngine(task, plan, device, optimizer, tier=tier)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
         weights = {str(number): parameter for number, parameter in enumerate(parameters)}
