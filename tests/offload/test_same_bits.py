@@ -76,7 +76,7 @@ def test_other_settings_make_what_they_make_in_memory(others, dtype):
 
 
 class ScaledByAll(torch.optim.Optimizer):
-    """It counts its steps, looks at all gradients at once, and goes on using the tensor that it has put in its state."""
+    """It counts its steps, looks at all gradients at once, and keeps using the tensor that it put in its state."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1})

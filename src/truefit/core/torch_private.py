@@ -214,7 +214,7 @@ def is_compact(tensor: Tensor) -> bool:
 
 def can_swap(tensor: Tensor) -> bool:
     """Not while a graph, a view or a weak reference has it."""
-    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
+    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
 
 
 def swap(tensor: Tensor, other: Tensor) -> None:

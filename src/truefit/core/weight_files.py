@@ -101,7 +101,7 @@ def map_in(model: nn.Module, stored: dict[str, Stored], *, parameters: bool = Tr
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous one on the CPU, which must outlive them. `numpy()` would forbid resizing it for good."""
+    """Of a contiguous one on the CPU, which must outlive it. `numpy()` would forbid resizing that for good."""
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 

@@ -33,6 +33,7 @@ class Offloading:
     """A Runner and its probes share one. `parameters` are all that the Engine gives gradients to.
 
     Attributes:
+        only_frozen: whether another library steps and saves what is trained, which must then stay in memory.
         activations: those of the last pass that has offloaded any.
     """
 
@@ -40,12 +41,14 @@ class Offloading:
         self._task, self._parameters, self._optimizer, self.tier = task, list(parameters), optimizer, tier
         self._kinds: tuple[str, ...] | None = None
         self._sources: dict[Tensor, OffloadedTensor] = {}  # of weights that have been loaded from their files
-        self.activations = Activations(tier)
+        self.only_frozen, self.activations = False, Activations(tier)
 
     def require_possible(self, plan: Plan) -> None:
         if plan.processes > 1 or plan.compile:
             other = "compile" if plan.compile else "stages or replicas"
             raise PlanError(f"offload cannot be combined with {other}. Leave one of them out.")
+        if self.only_frozen and {"gradients", "optimizer"} & set(plan.offload):
+            raise PlanError('Another library steps the optimizer, so only "weights" and "activations" can be offloaded.')
         if "optimizer" in plan.offload and (name := needs_all_at_once(self._optimizer)):
             raise PlanError(
                 f"The state of {name} cannot be offloaded, since it cannot step a part of its parameters at a time. "
@@ -54,7 +57,7 @@ class Offloading:
 
     def weights(self) -> list[Tensor]:
         """Those that "weights" stands for."""
-        return weights_to_offload(self._task)
+        return [w for w in weights_to_offload(self._task) if not (self.only_frozen and w.requires_grad)]
 
     def source_of(self, weight: Tensor) -> SourceFile | None:
         """The file that a weight is read from, or has been loaded from."""

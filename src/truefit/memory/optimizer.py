@@ -76,7 +76,7 @@ def _ratios(kind: type[Optimizer], group: dict[str, Any], like: Tensor) -> tuple
     passing = ledger.trace().peak() / stand_ins[0].nbytes
     all_at_once = passing >= _STAND_INS
     kept = _bytes(t for t in tree.tensors(list(twin.state.values())) if t.numel() > 1) / _bytes(stand_ins)
-    in_tiles = tiles.suffice and getattr(kind, "step", None) is known.step
+    in_tiles = tiles.suffice and kind.step is getattr(known, "step", None)
     return kept, passing / _STAND_INS if all_at_once else passing, all_at_once, in_tiles
 
 

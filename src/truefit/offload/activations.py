@@ -1,7 +1,7 @@
 """Tensors that wait for the backward pass, one level down."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,16 +43,16 @@ class Saved:
 class _Away:
     """The bytes of one storage. Several saved tensors may be views of them."""
 
-    def __init__(self, block: Block, size: int, device: torch.device, earlier: "_Away | None") -> None:
+    def __init__(self, block: Block, size: int, device: torch.device, earlier: Callable[[], "_Away | None"]) -> None:
         self._block, self._size, self._device = block, size, device
-        self._earlier = earlier and weakref.ref(earlier)
-        self._back: weakref.ref[torch.UntypedStorage] | None = None
+        self._earlier = earlier
+        self._back: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def memory(self) -> torch.UntypedStorage:
-        if (memory := self._back and self._back()) is None:
+        if (memory := self._back()) is None:
             flat = torch.empty(self._size, dtype=torch.uint8, device=self._device)  # where a probe can see it
             with torch_private.modes_off():
-                if earlier := self._earlier and self._earlier():  # the backward pass will most likely ask for it next
+                if earlier := self._earlier():  # the backward pass will most likely ask for it next
                     earlier._block.read_ahead(0, earlier._size)
                 self._block.read(0, flat)
                 self._back = weakref.ref(memory := flat.untyped_storage())
@@ -69,7 +69,7 @@ class Activations:
     def __init__(self, tier: Tier) -> None:
         self._tier, self.size = tier, 0
         self._waiting: list[weakref.ref[Saved]] = []
-        self._last: weakref.ref[_Away] | None = None
+        self._last: Callable[[], _Away | None] = lambda: None
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -106,7 +106,7 @@ class Activations:
         alias = users[0].alias
         flat = alias.new_empty(0, dtype=torch.uint8).set_(alias.untyped_storage())
         (block := self._tier.allocate(len(flat), torch.uint8)).write(0, flat)
-        away = _Away(block, len(flat), flat.device, self._last and self._last())
+        away = _Away(block, len(flat), flat.device, self._last)
         self._last, self.size = weakref.ref(away), self.size + len(flat)
         self._tier.written += len(flat)
         for saved in users:

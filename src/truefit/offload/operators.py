@@ -70,10 +70,11 @@ def _without_reading(op: Any, name: str, tensor: Offloaded, args: tuple[Any, ...
             return form
         if form.stride() == tensor.stride() and form.is_floating_point():
             return tensor.on(tensor.backing.copy(form.dtype, device), form)
-    if name == "copy_" and _is_whole(tensor) and isinstance(source := args[0], Offloaded) and _is_whole(source):
-        if (source.shape, source.stride()) == (tensor.shape, tensor.stride()):
-            tensor.backing.adopt(source.backing)
-            return tensor
+    source = args[0] if name == "copy_" and isinstance(args[0], Offloaded) else None
+    is_alike = source is not None and (source.shape, source.stride()) == (tensor.shape, tensor.stride())
+    if source is not None and is_alike and _is_whole(source) and _is_whole(tensor):
+        tensor.backing.adopt(source.backing)
+        return tensor
     return None
 
 

@@ -7,7 +7,6 @@ from collections import deque
 from pathlib import Path
 from typing import NoReturn
 
-import platformdirs
 import psutil
 import torch
 
@@ -23,9 +22,12 @@ def scratch_folder(offload_dir: Path | None, run_dir: Path | None) -> Path:
         if _is_in_memory(offload_dir):
             warn(f"offload_dir={offload_dir} is on a file system in memory, so offloading to it frees none.")
         return offload_dir
-    for folder in filter(None, (run_dir, platformdirs.user_cache_path("truefit"))):
-        if not _is_in_memory(folder):
-            return folder
+    if run_dir is not None and not _is_in_memory(run_dir):
+        return run_dir
+    import platformdirs  # here, since `truefit doctor` must start without it
+
+    if not _is_in_memory(folder := platformdirs.user_cache_path("truefit")):
+        return folder
     raise ConfigError(f"There is no disk to offload to: {folder} is in memory. Set offload_dir to a folder on a disk.")
 
 

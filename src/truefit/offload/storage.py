@@ -83,7 +83,7 @@ class Tier:
     def caching(self) -> Iterator[None]:
         """Inside, the last few tensors stay in memory, so an optimizer reads and writes each of its own once."""
         self.release()
-        self._cache = cache = OrderedDict()
+        self._cache = cache = OrderedDict[int, weakref.ref[Storage]]()
         try:
             yield
         finally:

@@ -62,7 +62,7 @@ class OffloadedTensor(Offloaded):
         """No address, but libraries compare it to find tied weights."""
         return int(self.storage_offset()) * self.itemsize - (self.backing.number << 42)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"offloaded tensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -80,11 +80,11 @@ class TiledMatrix(OffloadedTensor):
     """One that is too large to hold. So is its gradient, which autograd's own formulas would make whole."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(kind, OffloadedTensor) or kind is Tensor for kind in types):
             return NotImplemented
         with torch_private.subclass_functions_off():
-            tiled = {F.linear: matrices.linear, F.embedding: matrices.embedding}.get(function)
+            tiled: Any = {F.linear: matrices.linear, F.embedding: matrices.embedding}.get(function)
             if tiled is not None and torch.is_grad_enabled() and not torch_private.in_function_transform():
                 return tiled(*args, **(kwargs or {}))
             return function(*args, **(kwargs or {}))

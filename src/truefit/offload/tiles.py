@@ -178,7 +178,7 @@ def _elementwise(op: Any, large: Offloaded, args: tuple[Any, ...], kwargs: dict[
 
 
 def _result_like(large: Offloaded, tile: Tensor) -> Tensor:
-    order = sorted(range(tile.ndim), key=lambda dim: (-tile.stride(dim), -large.stride(dim)))
+    order = sorted(range(tile.ndim), key=lambda dim: (tile.stride()[dim], large.stride()[dim]), reverse=True)
     form = torch.empty_permuted(large.shape, order, dtype=tile.dtype, device="meta")
     if form.numel() > WHOLE and tile.device == large.device and next(tiles_of(form))[0] == next(tiles_of(large))[0]:
         return large.zeros(form)

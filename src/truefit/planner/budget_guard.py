@@ -372,7 +372,7 @@ class BudgetGuard:
         runner = self._runner
         if not choice.plan.offload:
             return choice
-        disk = disk_use(runner, choice.plan, self._planner and self._planner.forecast, self.checkpoints)
+        disk = disk_use(runner, choice.plan, self._planner.forecast if self._planner else None, self.checkpoints)
         disk.require_room(runner.offloading.tier, self.checkpoints)
         return replace(choice, disk=disk)
 

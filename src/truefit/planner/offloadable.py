@@ -6,6 +6,7 @@ from itertools import combinations
 from torch import Tensor
 
 from truefit.core.absent import Offloaded
+from truefit.core.optimizers import parameters_of
 from truefit.core.plan import Plan
 from truefit.engine.offloading import all_weights
 from truefit.engine.runner import Runner
@@ -50,7 +51,8 @@ class Offloadable:
 
     def choices(self) -> list[Kinds]:
         """Each set of the kinds that are worth it, from the least traffic on. Activations are not among them."""
-        worth = [kind for kind in self.sizes if self.saving((kind,)) > _WORTH_SAVING]
+        is_stepped = parameters_of(self._runner.optimizer) and not self._runner.offloading.only_frozen
+        worth = [kind for kind in (self.sizes if is_stepped else ["weights"]) if self.saving((kind,)) > _WORTH_SAVING]
         sets = [kinds for count in range(len(worth) + 1) for kinds in combinations(worth, count)]
         return sorted(sets, key=lambda kinds: self._traffic(Plan(offload=kinds), micro_batches=2, activations=0))
 

@@ -80,7 +80,7 @@ class Planner:
         candidates = self.candidates
         self.forecast.settle(kinds)
         candidates.offload = kinds
-        best = candidates.search(bench and bench.batch)
+        best = candidates.search(bench.batch if bench else None)
         for lever in LEVERS:
             if bench and lever.saves_memory and lever.name not in candidates.levers and self._may_try(lever, bench):
                 best = self._searched_with(lever, bench, best)
