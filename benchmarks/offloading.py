@@ -152,7 +152,8 @@ def main():
             ours = run_fresh(__file__, "--child", "truefit", *arguments)
             print(f"{name}: {ours['peak'] / 1e6:,.0f} MB of {budget}, {ours['plan']}")
             print(
-                f"  {time.monotonic() - started:.0f} s in all, {ours['update']:.0f} s for the last update", ours["losses"],
+                f"  {time.monotonic() - started:.0f} s in all, {ours['update']:.0f} s for the last update",
+                ours["losses"],
                 flush=True,
             )
             if name not in LLAMAS:

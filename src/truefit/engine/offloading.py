@@ -48,7 +48,9 @@ class Offloading:
             other = "compile" if plan.compile else "stages or replicas"
             raise PlanError(f"offload cannot be combined with {other}. Leave one of them out.")
         if self.only_frozen and {"gradients", "optimizer"} & set(plan.offload):
-            raise PlanError('Another library steps the optimizer, so only "weights" and "activations" can be offloaded.')
+            raise PlanError(
+                'Another library steps the optimizer, so only "weights" and "activations" can be offloaded.'
+            )
         if "optimizer" in plan.offload and (name := needs_all_at_once(self._optimizer)):
             raise PlanError(
                 f"The state of {name} cannot be offloaded, since it cannot step a part of its parameters at a time. "

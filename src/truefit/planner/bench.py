@@ -39,7 +39,7 @@ class Bench:
     def __init__(self, runner: Runner, candidates: Candidates, batch: Batch, steps: int) -> None:
         self._runner, self._candidates, self.forecast = runner, candidates, candidates.forecast
         self.task, self.device, self.optimizer = runner.task, runner.device, runner.optimizer
-        self.batch, self.steps = batch, steps
+        self.batch, self.steps, self.steps_itself = batch, steps, not runner.offloading.only_frozen
 
     def options(self) -> list[Option]:
         return list(self._candidates.options.values())

@@ -17,7 +17,7 @@ from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.splitter import rows_to_check
 from truefit.engine.microbatch.study import Room
 from truefit.engine.runner import Runner
-from truefit.memory import gauge, heap
+from truefit.memory import gauge, heap, mps
 from truefit.memory.footprint import Footprint
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.optimizer import optimizer_memory, state_bytes
@@ -32,7 +32,6 @@ from truefit.planner.probes import Prober, Traces
 _HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_SPLIT, _MOST_HOLES = 0.24, 0.045, 0.21, 3
 _GPU_HOLES = 0.1
 MARGIN_SHARE, MARGIN = 0.02, 12_000_000
-LOADER_WORKER = 40_000_000  # a forked loader's own pages
 _PAGE = 4096
 
 
@@ -265,6 +264,8 @@ class Forecast:
         return phases
 
     def _holes(self, trace: Trace, plan: Plan, split: bool) -> float:
+        if self._device.type == "mps":  # the bound counts holes twice
+            return _GPU_HOLES * trace.peak() + mps.unused_heap(trace.size.max(initial=0)) / 2
         if self._device.type != "cpu":
             return _GPU_HOLES * trace.peak()
         threshold = heap.THRESHOLDS[plan.heap if heap.is_adjustable(self._device) else None]
@@ -338,7 +339,7 @@ def workers_share(runner: Runner, sources: Sequence[Source], batch: int) -> int:
     # A forked worker keeps the pages of the weights as they were when it started, and later ones the optimizer's too.
     trained = sum(p.nbytes for p in runner.gradients.parameters.values() if p.requires_grad)
     return sum(
-        source.workers * (LOADER_WORKER + 2 * batch)
+        source.workers * (source.worker_bytes + 2 * batch)
         + source.prefetched * batch
         + trained * (3 if source.validation else 1)
         for source in sources

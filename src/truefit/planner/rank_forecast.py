@@ -16,7 +16,7 @@ from truefit.memory import gauge, heap
 from truefit.memory.footprint import Footprint
 from truefit.memory.optimizer import OptimizerMemory, optimizer_memory
 from truefit.planner.batch_shape import BatchShape
-from truefit.planner.forecast import LOADER_WORKER, MARGIN, MARGIN_SHARE
+from truefit.planner.forecast import MARGIN, MARGIN_SHARE
 from truefit.planner.speed import rates_of
 from truefit.task import Task, build_optimizer
 
@@ -113,7 +113,7 @@ class RankForecast:
         adding = 2 * min(BUCKET, held.trained) if plan.replicas > 1 else 0
         narrow = any(p.element_size() == 2 and p.requires_grad for p in self._parameters.values())
         batch = max(batch_shape.nbytes for batch_shape, _ in self._routes) if self._device.type == "cpu" else 0
-        workers = sum(s.workers * (LOADER_WORKER + 2 * batch) + s.prefetched * batch for s in self._sources)
+        workers = sum(s.workers * (s.worker_bytes + 2 * batch) + s.prefetched * batch for s in self._sources)
         footprint = Footprint(
             runtime=self._runtime,
             weights=round(held.weights + held.fetched),

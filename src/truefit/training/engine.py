@@ -58,6 +58,8 @@ class Engine:
         logs: the last batch's "loss", and the other numbers that `step` returned, as those of the whole batch.
     """
 
+    _runner_class, _steps_ahead, _steps_itself = Runner, STEPS_IF_UNKNOWN, True
+
     def __init__(
         self,
         model: nn.Module,
@@ -139,7 +141,7 @@ class Engine:
             guard.in_force(batch),
         ):
             if not guard.has_chosen:
-                guard.choose(self._given and replace(self._given, precision=runner.plan.precision), STEPS_IF_UNKNOWN)
+                guard.choose(self._given and replace(self._given, precision=runner.plan.precision), self._steps_ahead)
             yield runner, batch
         self._calls += 1
 
@@ -151,7 +153,7 @@ class Engine:
         precision = _precision_around(device)
         state = (
             precision,
-            *((module, module.training) for module in modules),
+            *((id(module), module.training) for module in modules),  # a torchmetrics object's hash follows its state
             *((id(weight), weight.requires_grad, weight.dtype, weight.device) for weight in weights),
         )
         if (found := self._by_state.pop(state, None)) is None:
@@ -174,7 +176,9 @@ class Engine:
             raise ConfigError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
         device = device_of(model) or CPU
         tier = self._tiers.setdefault(device, Tier(device, self._offload_dir))
-        return Runner(self._task, plan, device, self._optimizer, tier=tier)
+        runner = self._runner_class(self._task, plan, device, self._optimizer, tier=tier)
+        runner.offloading.only_frozen = not self._steps_itself
+        return runner
 
 
 def _precision_around(device: torch.device) -> str | None:

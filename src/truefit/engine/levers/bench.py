@@ -45,6 +45,7 @@ class Bench(Protocol):
     optimizer: Optimizer
     batch: Batch
     steps: int
+    steps_itself: bool
 
     @property
     def forecast(self) -> Forecast: ...

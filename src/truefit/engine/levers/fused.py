@@ -30,6 +30,10 @@ class Fused(Lever):
         return _fused(self.optimizer)
 
     @classmethod
+    def suits(cls, bench: Bench) -> bool:
+        return bench.steps_itself
+
+    @classmethod
     def propose(cls, bench: Bench, best: Option) -> Option | None:
         """It times a twin of the optimizer on a few small tensors, and stretches the gain to the real ones."""
         optimizer = next(iter(_fusable(bench.optimizer)), None)

@@ -17,7 +17,9 @@ from truefit.core.torch_private import dropped_arguments, function_of
 from truefit.engine.tracing.rows import plain_name
 
 # Their tests on a batch's values pick between equal computations, and their sorting routes rows. The checks test that.
+_TRUSTED: tuple[str, ...]
 _TRUSTED = ("transformers.", "peft.", "torchmetrics.", "timm.", "torchvision.", "torch_geometric.", "truefit.")
+_TRUSTED += ("trl.trainer.utils.",)  # its output layer picks the labelled positions, and puts them back
 _TRUSTED_IN_TORCH = ("torch.distributions.", "torch.nn.modules.transformer", "torch.nn.modules.rnn")
 _CHECKPOINT = "torch.utils.checkpoint."  # which looks at each tensor that is saved
 _OWN = ("core", "integrations", "batches", "distributed", "engine", "planner")
