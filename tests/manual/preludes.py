@@ -62,6 +62,13 @@ def _files_and_models():
     return {}
 
 
+def _offloading():
+    from tests.offload.test_from_pretrained import saved
+
+    saved("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return {"rows": [{"input_ids": row, "labels": row} for row in torch.randint(96, (8, 6))]}
+
+
 def _graphs():
     from torch_geometric.data import Data
     from torch_geometric.nn import global_mean_pool
@@ -127,6 +134,7 @@ def _transformers():
 
 
 OF_PAGES = {
+    "offloading": _offloading,
     "README": _own_loop,
     "adapters": _adapters,
     "devices": _devices,

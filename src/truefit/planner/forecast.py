@@ -304,7 +304,8 @@ class Forecast:
 
     def _room(self) -> float:
         heap.release(self._device)
-        return (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device)
+        unseen = self.offloadable.in_a_pass(("weights",)) if self.offloadable.offloaded_weights() else 0
+        return (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device) - unseen
 
     def _expected(self, batch_shape: BatchShape, probed: str) -> float:
         """What one row of a new BatchShape may take, from those of smaller ones. Attention grows with the square."""

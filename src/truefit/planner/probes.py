@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any
@@ -30,6 +30,7 @@ from truefit.integrations.pyg.sizes import NODES
 from truefit.memory import heap
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger, OverLimit
+from truefit.memory.products import ProductsSkipped
 from truefit.memory.trace import Trace, extend
 from truefit.planner.batch_shape import BatchShape
 
@@ -147,8 +148,13 @@ class Prober:
         return trace
 
     def _real(self, runner: ProbeRunner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
+        record = partial(_record, runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
         try:
-            return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
+            # A pass through a model that does not fit takes minutes. An accelerator is given no made-up values.
+            if "weights" in runner.plan.offload and runner.device.type == "cpu":
+                with suppress(Exception), ProductsSkipped():  # code that needs the values is run with them
+                    return record()
+            return record()
         except OverLimit:
             pass
         heap.release(runner.device, collect=True)
