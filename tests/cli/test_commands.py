@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -47,6 +48,19 @@ def test_help_does_not_import_torch():
     assert all(command in done.stdout for command in ("demo", "doctor", "fit", "plan", "verify", "lr-find"))
     assert "truefit.cli" in done.stderr
     assert " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["doctor", "fit", "plan", "verify", "lr-find", "finetune text", "finetune image"])
+def test_each_command_has_its_help(truefit, command):
+    code, out, _ = truefit(*command.split(), "--help")
+    assert (code, "--device" in out) == (0, True)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(truefit, monkeypatch):
+    truefit("fit", "job.py:task", "--run-dir", "運行")
+    monkeypatch.setattr(sys, "stdout", piped := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert truefit("report", "運行")[0] == 0
+    assert piped.buffer.getvalue().startswith(rb"\u904b\u884c")
 
 
 def test_fit(truefit):

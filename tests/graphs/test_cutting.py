@@ -71,7 +71,7 @@ def test_an_edge_index_object_gets_the_size_of_its_piece():
     for each in made:
         each.edge_index = EdgeIndex(each.edge_index, sparse_size=(each.num_nodes, each.num_nodes))
     edges = Batch(Joined.from_data_list(made)).take(slice(1, 4)).data.edge_index
-    assert (edges.sparse_size(), edges.tolist()) == ((13, 13), made[1].edge_index.tolist())
+    assert (edges.sparse_size(), edges.as_tensor().tolist()) == ((13, 13), made[1].edge_index.as_tensor().tolist())
 
 
 def test_two_batches_of_two_graphs_are_fields_not_rows():
