@@ -81,6 +81,12 @@ def test_a_plan_goes_from_one_command_to_the_next(truefit, tmp_path):
     assert (code, json.loads(out)["ok"]) == (0, True)
 
 
+@pytest.mark.parametrize("command", ["fit", "verify"])
+def test_offload_dir(truefit, tmp_path, command):
+    assert truefit(command, "job.py:task", "--plan", '{"offload": ["weights"]}', "--offload-dir", "spill")[0] == 0
+    assert list((tmp_path / "spill").iterdir()) == []
+
+
 def test_plan_as_text(truefit):
     out = truefit("plan", "job.py:task")[1]
     assert all(part in out for part in ("weights", "activations", "whole batches", "<- chosen"))

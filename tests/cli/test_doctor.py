@@ -13,13 +13,14 @@ from truefit import Plan, Trainer
 from truefit.checkpoint.store import Store
 from truefit.cli import doctor
 from truefit.core import randomness
+from truefit.offload.storage import Storage
 from truefit.recipes.doctor import checks, report
 
 CPU = torch.device("cpu")
 
 WITH_TORCH_ALONE = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["pydantic", "yaml", "transformers", "PIL", "torch_geometric", "tensorboard"]))
+sys.modules.update(dict.fromkeys(["pydantic", "yaml", "transformers", "PIL", "tensorboard", "platformdirs"]))
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
 runpy.run_module("truefit", run_name="__main__")
 """
@@ -33,7 +34,7 @@ def test_all_pass_offline_with_no_extra_and_no_pydantic():
     found = json.loads(done.stdout)
     assert (found["ok"], found["device"], found["torch"]) == (True, "cpu", torch.__version__)
     assert found["free_memory"] > 0
-    names = ["splitting", "checkpointing", "bf16", "fp16", "budget", "out of memory", "resuming"]
+    names = ["splitting", "checkpointing", "offloading", "bf16", "fp16", "budget", "out of memory", "resuming"]
     assert [(check["check"], check["result"]) for check in found["checks"]] == [(name, "ok") for name in names]
 
 
@@ -94,6 +95,11 @@ def generators_not_put_back(monkeypatch):
     monkeypatch.setattr(randomness.RandomState, "restore", lambda state: None)
 
 
+def writes_lost(monkeypatch):
+    write = Storage.write
+    monkeypatch.setattr(Storage, "write", lambda self, *what: self.writes < 3 and write(self, *what))
+
+
 def error_not_recognised(monkeypatch):
     monkeypatch.setattr("truefit.planner.budget_guard.is_out_of_memory", lambda error: False)
 
@@ -110,6 +116,8 @@ def checkpoint_not_found(monkeypatch):
         ("checkpointing", gradients_off_by(0.001), "off the plain loop"),
         ("checkpointing", gradients_off_by(float("nan")), ""),
         ("checkpointing", generators_not_put_back, ""),
+        ("offloading", plan_ignored, "stayed in memory"),
+        ("offloading", writes_lost, "off the plain loop"),
         ("bf16", gradients_off_by(0.1), "off the plain loop"),
         ("bf16", precision_ignored, "it ran in float32"),
         ("fp16", gradients_off_by(0.03), "off the plain loop"),

@@ -69,10 +69,10 @@ def test_the_smallest_budget_that_an_error_names_works(warm):
     assert run.losses == pytest.approx(losses, rel=1e-9)
 
 
-def test_weights_that_exceed_the_card_are_named_and_stay_at_home(warm):
+def test_weights_that_exceed_the_card_under_a_plain_plan_are_named_and_stay_at_home(warm):
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(3)))
     with only_free(warm, 100_000_000), pytest.raises(BudgetError, match="The weights take 201 MB"):
-        fit(make_task(model), device=warm)
+        fit(make_task(model), Plan(), device=warm)
     assert all(parameter.is_cpu for parameter in model.parameters())
 
 

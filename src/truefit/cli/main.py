@@ -36,6 +36,7 @@ PlanText = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 or mps.")]
 Devices = Annotated[int, typer.Option(min=1, help="How many devices to use.")]
+OffloadDir = Annotated[Path | None, typer.Option(help="Where to offload. Default: the run's folder, or the cache.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -62,6 +63,7 @@ def fit(
     run_dir: Annotated[Path | None, typer.Option(help="Save checkpoints here, and resume from them.")] = None,
     checkpoint_every: Annotated[int | None, typer.Option(min=1, help="Updates. Default: ten minutes.")] = None,
     plan: PlanText = None,
+    offload_dir: OffloadDir = None,
     device: Device = "auto",
     devices: Devices = 1,
 ) -> None:
@@ -79,6 +81,7 @@ def fit(
         devices=devices,
         run_dir=run_dir,
         checkpoint_every=checkpoint_every,
+        offload_dir=offload_dir,
     )
     run = trainer.fit(task, given)
     print(f"steps {run.steps}" + (f"  loss {run.losses[-1]:.4g}" if run.losses else ""))
@@ -112,6 +115,7 @@ def verify(
     plan: PlanText = None,
     memory: Memory = None,
     steps: Annotated[int, typer.Option(min=1, help="The updates to compare.")] = 3,
+    offload_dir: OffloadDir = None,
     device: Device = "auto",
     devices: Devices = 1,
     as_json: Json = False,
@@ -124,7 +128,7 @@ def verify(
         from truefit.planner.search import find_plan
 
         chosen = given or find_plan(task, budget, devices=devices, device=device)
-        report = verify(task, chosen, steps=steps, memory=budget, device=device)
+        report = verify(task, chosen, steps=steps, memory=budget, device=device, offload_dir=offload_dir)
     _show(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
 

@@ -167,10 +167,13 @@ class Runner:
             self.optimizer.step()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        def settled(batch: Batch) -> Batch:
+            self.settle()  # not before it is fetched, which may find that the weights do not fit
+            return batch
+
         self.gradients.clear()
-        self.settle()
         with self.mesh.installed():
-            return self.evaluator.run(batches)
+            return self.evaluator.run(map(settled, batches))
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, beside the model, the optimizer and the generators."""

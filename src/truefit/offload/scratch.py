@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -40,7 +40,8 @@ class Scratch(File):
         self._folder, self.size = folder, 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            super().__init__(tempfile.TemporaryFile(buffering=0, prefix="truefit-offload-", dir=folder))  # noqa: SIM115
+            file: Any = tempfile.TemporaryFile(buffering=0, prefix="truefit-offload-", dir=folder)  # noqa: SIM115
+            super().__init__(file)
         except OSError as error:
             raise ConfigError(f"Cannot offload to {folder}: {error}. Set offload_dir to another folder.") from None
         self._gaps: list[tuple[int, int]] = []

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from truefit.core.absent import Offloaded
 from truefit.core.arguments import format_bytes
 from truefit.core.devices import PRECISIONS, autocast
-from truefit.core.plan import Plan, describe
+from truefit.core.plan import OFFLOADABLE, Plan, describe
 from truefit.memory import gauge, heap
+from truefit.offload.optimizer import state_of
 from truefit.recipes.doctor.job import Job, Trained
 from truefit.task import Task
-from truefit.training.run import Run
+from truefit.training.run import Callback, Run
 from truefit.training.trainer import Trainer
 
 _TOLERANCES = {None: 1e-4, "fp16": 1e-2, "bf16": 5e-2}
@@ -31,6 +33,14 @@ class Skipped(Exception):
     """This machine cannot make the check."""
 
 
+class _Offloaded(Callback):
+    both = False
+
+    def on_update(self, run: Run) -> None:
+        groups = run.model.parameters(), state_of(run.optimizer)
+        self.both = all(any(isinstance(tensor, Offloaded) for tensor in group) for group in groups)
+
+
 def splitting(device: torch.device) -> str:
     seen = []
     for job, way in ((Job(), "gradient accumulation"), (Job(in_batch=True), "split calls")):
@@ -44,6 +54,15 @@ def splitting(device: torch.device) -> str:
 def checkpointing(device: torch.device) -> str:
     job = Job(dropout=0.1)
     return f"with dropout: {_compare(job, _fit(job, device, Plan(recompute=True)), job.plain(device))}"
+
+
+def offloading(device: torch.device) -> str:
+    job, seen = Job(), _Offloaded()
+    with tempfile.TemporaryDirectory(prefix="truefit-", ignore_cleanup_errors=True) as folder:
+        run = _fit(job, device, Plan(micro_batch=16, offload=OFFLOADABLE), offload_dir=folder, callbacks=[seen])
+    if not seen.both:
+        raise Failed("the weights or the optimizer's state stayed in memory")
+    return f"{', '.join(OFFLOADABLE)}: {_compare(job, run, job.plain(device))}"
 
 
 def mixed_precision(precision: str, device: torch.device) -> str:
@@ -99,6 +118,7 @@ def resuming(device: torch.device) -> str:
 CHECKS: dict[str, Callable[[torch.device], str]] = {
     "splitting": splitting,
     "checkpointing": checkpointing,
+    "offloading": offloading,
     "bf16": partial(mixed_precision, "bf16"),
     "fp16": partial(mixed_precision, "fp16"),
     "budget": budget,

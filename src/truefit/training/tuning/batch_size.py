@@ -18,6 +18,7 @@ from truefit.core.plan import Plan
 from truefit.data.source import Source
 from truefit.integrations.lightning.run_info import RunInfo
 from truefit.memory import gauge, heap
+from truefit.offload.storage import Tier
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.planner.forecast import is_surely_small
 from truefit.task import Task, attached
@@ -78,7 +79,7 @@ class Trials:
         """Why the Task's batch size is out of memory, or None. Any other error is raised."""
         self.samples = None
         heap.release(self._device)
-        with dry_run(task, self._plan, self._device, run_info) as trial:
+        with dry_run(task, self._plan, Tier(self._device), self._budget, run_info) as trial:
             try:
                 self.samples = self._train(trial)
                 return None

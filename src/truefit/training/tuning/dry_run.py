@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -63,18 +62,18 @@ class DryRun:
 
 
 @contextmanager
-def dry_run(task: Task, plan: Plan, device: torch.device, run_info: RunInfo) -> Iterator[DryRun]:
+def dry_run(task: Task, plan: Plan | None, tier: Tier, memory: int | None, run_info: RunInfo) -> Iterator[DryRun]:
     """Afterwards weights, buffers, gradients, modes and random state are as before. The copy waits on a DiskCopy."""
-    run_info, tier = replace(run_info), Tier(device)
+    run_info, device = replace(run_info), tier.device
     with (
         ready_batches_explained(task, device),
-        weights_lent(task, tier, None, plan),
+        weights_lent(task, tier, memory, plan),
         untouched(task, device) as follow,
         following(task, run_info),
         ExitStack() as stack,
     ):
         optimizer = follow(stack.enter_context(_trial_optimizer(task)))
-        engine = TaskEngine(task, plan, device, optimizer, tier=tier)
+        engine = TaskEngine(task, plan or Plan(), device, optimizer, tier=tier)
         others = (parameter for module in modules_of(task) for parameter in module.parameters(recurse=False))
         parameters = dict.fromkeys([*engine.gradients.parameters.values(), *others])
         weights = {str(number): parameter for number, parameter in enumerate(parameters)}

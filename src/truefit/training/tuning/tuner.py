@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from truefit.data.source import Source
 from truefit.integrations.lightning.reading import new_loaders
 from truefit.integrations.lightning.run_info import RunInfo
 from truefit.memory import heap
+from truefit.offload.storage import Tier
 from truefit.task import Task, attached
 from truefit.training.inputs import Inputs
 from truefit.training.limits import batch_limit
@@ -27,6 +29,7 @@ class _Trainer(Protocol):
     """What a Tuner reads of a Trainer."""
 
     memory: int | None
+    offload_dir: Path | None
     device: torch.device
     limit_train_batches: int | float | None
     progress: bool
@@ -129,9 +132,10 @@ class Tuner:
         threshold = None if threshold is None else positive_number("early_stop_threshold", threshold)
         task = self._inputs.take(model, datamodule)
         setting = _rate_of(task, self._inputs.datamodule) if flag("update_attr", update_attr) else None
+        memory, tier = parse_memory(trainer.memory), Tier(trainer.device, trainer.offload_dir)
         with (
-            dry_run(task, Plan() if plan is None else as_plan(plan), trainer.device, self._run_info(task)) as trial,
-            trial.engine.within(parse_memory(trainer.memory)) as guard,
+            dry_run(task, None if plan is None else as_plan(plan), tier, memory, self._run_info(task)) as trial,
+            trial.engine.within(memory) as guard,
         ):
             limit = batch_limit(trainer.limit_train_batches, trial.source) or None
             guard.watch(trial.source, limit)
