@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from truefit.parity.report import Report
     from truefit.parity.verification import verify
     from truefit.planner.search import find_plan
+    from truefit.recipes.finetune.chat_data import chat_data
+    from truefit.recipes.finetune.commands import finetune
     from truefit.task import Task
     from truefit.training.callbacks import EarlyStopping, WeightAverage
     from truefit.training.engine import Engine
@@ -55,7 +57,9 @@ __all__ = [
     "WeightAverage",
     "WorkerError",
     "allocation",
+    "chat_data",
     "find_plan",
+    "finetune",
     "from_pretrained",
     "load_weights",
     "verify",
@@ -74,7 +78,9 @@ _HOMES = {
     "Tuner": "training.tuning.tuner",
     "WeightAverage": "training.callbacks",
     "allocation": "distributed.allocation",
+    "chat_data": "recipes.finetune.chat_data",
     "find_plan": "planner.search",
+    "finetune": "recipes.finetune.commands",
     "from_pretrained": "checkpoint.pretrained",
     "load_weights": "checkpoint.loading",
     "verify": "parity.verification",

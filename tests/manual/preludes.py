@@ -1,5 +1,6 @@
 """The names that a page's code takes for granted. A page that needs others has a function in `OF_PAGES`."""
 
+import runpy
 from collections import OrderedDict
 from pathlib import Path
 
@@ -59,6 +60,16 @@ def _files_and_models():
     toys.write_pictures(Path("photos"), 5)
     Path("plays.txt").write_text("the film is very good\n" * 40)
     Path("reviews.csv").write_text("\n".join(map(",".join, [("text", "label"), *toys.reviews(16)])), "utf-8")
+    toys.saved(toys.llama, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    chats = [{"messages": [toys.user(text), toys.assistant(label)]} for text, label in toys.reviews(8)]
+    return {"chats": chats} | dict(zip(("language_model", "tokenizer"), toys.llama(), strict=True))
+
+
+def _facts():
+    from tests.recipes.finetune import toys
+
+    toys.saved(toys.llama, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/facts.py"))["write"](Path("facts"))
     return {}
 
 
@@ -145,6 +156,7 @@ OF_PAGES = {
     "own-loop": _own_loop,
     "pretraining": _pretraining,
     "resuming": _resuming,
+    "teaching-facts": _facts,
     "testing": _testing,
     "transformers": _transformers,
 }

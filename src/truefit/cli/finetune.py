@@ -24,6 +24,16 @@ Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of text file
 SkipBad = Annotated[bool | None, typer.Option("--skip-bad", help="List bad samples and go on without them.")]
 Trust = Annotated[bool | None, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or mps.")]
+OffloadDir = Annotated[str | None, typer.Option(metavar="FOLDER", help="For what the budget cannot hold.")]
+Precision = Annotated[str | None, typer.Option(metavar="bf16|fp16", help="Mixed precision. Default: float32.")]
+LoraDropout = Annotated[float | None, typer.Option(help="Dropout on LoRA's inputs. Default: 0.")]
+Warmup = Annotated[float | None, typer.Option(help="Updates, or a share of the run. Default: 0.1, and 500 at most.")]
+Schedule = Annotated[str | None, typer.Option(metavar="NAME", help="cosine, linear or constant. Default: cosine.")]
+ValidateEvery = Annotated[int | None, typer.Option(help="Updates between validations. Default: an epoch.")]
+Log = Annotated[str | None, typer.Option(metavar="NAMES", help="tensorboard, wandb, or both with a comma.")]
+ExportDtype = Annotated[str | None, typer.Option(metavar="NAME", help="float32, bfloat16 or float16, for model/.")]
+AdapterOnly = Annotated[bool | None, typer.Option("--adapter-only", help="Write LoRA alone, and no merged model.")]
+DryRun = Annotated[bool | None, typer.Option("--dry-run", help="Show what a run would see and take. Write nothing.")]
 
 
 @app.command()
@@ -40,7 +50,10 @@ def image(
     steps: Steps = None,
     batch_size: BatchSize = None,
     lr: Rate = None,
+    warmup: Warmup = None,
+    schedule: Schedule = None,
     lora: Lora = None,
+    lora_dropout: LoraDropout = None,
     image_size: Annotated[int | None, typer.Option(help="Pixels a side. Default: the model's own.")] = None,
     path_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column with the file.")] = None,
     label_column: LabelColumn = None,
@@ -48,6 +61,13 @@ def image(
     skip_bad: SkipBad = None,
     trust_remote_code: Trust = None,
     device: Device = None,
+    precision: Precision = None,
+    offload_dir: OffloadDir = None,
+    validate_every: ValidateEvery = None,
+    log: Log = None,
+    export_dtype: ExportDtype = None,
+    adapter_only: AdapterOnly = None,
+    dry_run: DryRun = None,
     config: Config = None,
 ) -> None:
     """Train an image classifier."""
@@ -64,7 +84,7 @@ def text(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="A text file or folder, or JSONL or CSV with text, prompt+completion, messages or text+label.",
+            help="A file, a folder or a name on the Hub, with text, chats, prompts and answers, or labelled texts.",
         ),
     ] = None,
     out: Out = None,
@@ -74,7 +94,11 @@ def text(
     steps: Steps = None,
     batch_size: BatchSize = None,
     lr: Rate = None,
+    warmup: Warmup = None,
+    schedule: Schedule = None,
     lora: Lora = None,
+    lora_dropout: LoraDropout = None,
+    beta: Annotated[float | None, typer.Option(help="How near DPO stays to the starting model. Default: 0.1.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Tokens. Default: 1024, or 256 for running text.")] = None,
     text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column with the text.")] = None,
     label_column: LabelColumn = None,
@@ -82,9 +106,16 @@ def text(
     skip_bad: SkipBad = None,
     trust_remote_code: Trust = None,
     device: Device = None,
+    precision: Precision = None,
+    offload_dir: OffloadDir = None,
+    validate_every: ValidateEvery = None,
+    log: Log = None,
+    export_dtype: ExportDtype = None,
+    adapter_only: AdapterOnly = None,
+    dry_run: DryRun = None,
     config: Config = None,
 ) -> None:
-    """Train a language model, or a classifier if the rows have labels."""
+    """Train a language model, by DPO if the rows have chosen and rejected, or a classifier if they have labels."""
     from truefit.recipes.finetune.commands import finetune_text
 
     finetune_text(context.params | {"config": None}, config)

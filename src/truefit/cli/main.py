@@ -11,6 +11,7 @@ import typer
 
 from truefit.cli import doctor, finetune
 from truefit.cli.finetune import Memory
+from truefit.cli.generate import generate
 from truefit.cli.inputs import load_task, read_plan
 from truefit.core.arguments import parse_memory
 from truefit.core.errors import ConfigError, DataError, TruefitError
@@ -23,6 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(finetune.app, name="finetune")
+app.command()(generate)
 
 Target = Annotated[
     str,

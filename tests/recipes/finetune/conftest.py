@@ -27,7 +27,7 @@ def finetune(tmp_path, monkeypatch, capsys):
             main()
         stdout, stderr = capsys.readouterr()
         assert end.value.code == code, stderr
-        record = None if code else json.loads((tmp_path / out / "finetune.json").read_text())
+        record = None if code or "--dry-run" in flags else json.loads((tmp_path / out / "finetune.json").read_text())
         return SimpleNamespace(stdout=stdout, stderr=stderr, record=record)
 
     return call

@@ -112,7 +112,6 @@ def test_what_options_and_scripts_change(texts):
         ("a.jsonl", '{"a": ' * 70 + "1" + "}" * 70, "nested over 64"),
         ("a.jsonl", '{"a": ' + "[" * 100_000, "nested over 64"),
         ("a.jsonl", "\n" + "a" * 10_000_001, "line 2 has over 10,000,000 characters"),
-        ("a.json", '[\n{"text": "a"}\n]', "one JSON document"),
         ("a.txt", "a\n" * 20_000 + "\0", "line 20001: it has a NUL"),
         ("a.txt", " \n", "no text to train on"),
         ("a.xlsx", "PK", "Save it as CSV"),

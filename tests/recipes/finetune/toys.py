@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 WORDS = "<unk> <end> <user> <assistant> <system> good bad film the is very a b c d yes no café".split()  # noqa: SIM905
 TEMPLATE = "{% for m in messages %}<{{ m.role }}> {{ m.content | trim }} <end> {% endfor %}"
@@ -87,3 +87,39 @@ def write_rows(path, rows):
 def reviews(count=24):
     fill = ["the film is", "café is very", "a b c film", "d"]
     return [(f"{fill[n // 2 % 4]} {('good', 'bad')[n % 2]}", ("pos", "neg")[n % 2]) for n in range(count)]
+
+
+CHATML = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% set turn %}{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endset %}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ turn }}{% endgeneration %}{% else %}{{ turn }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML):
+    """That of a base model: it adds a start token, and its end token is not the one that ends a turn."""
+    special = ["<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"]
+    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġa"]
+    inner = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [("Ġ", "a")]))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    inner.add_special_tokens(special)
+    ends = {"bos_token": "<s>", "eos_token": special[0], "pad_token": special[0]}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **ends)
+
+
+def llama():
+    shape = SMALL | {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 261, "max_position_embeddings": 512}
+    config = hf.LlamaConfig(**shape, initializer_range=0.2, bos_token_id=1, eos_token_id=0)
+    return hf.LlamaForCausalLM(config), byte_tokenizer()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **keys):
+    return {"role": "assistant", "content": content, **keys}

@@ -32,7 +32,7 @@ _SIDES = ("height", "width", "shortest_edge", "longest_edge", "max_height", "max
 
 
 def image_job(settings: ImageSettings, data: PictureData) -> Job:
-    samples, source = data.samples, Pretrained(settings)
+    samples, source = data.samples, Pretrained(settings.model, settings, zeros=settings.dry_run)
     indices = divide(len(samples), samples.validation_from, samples.labels, settings, _MOST_HELD_OUT)
     auto = _auto_class(source)
     with _as_misfit(source, settings):
@@ -60,6 +60,8 @@ def image_job(settings: ImageSettings, data: PictureData) -> Job:
         head,
         classes,
         step=_loss,
+        source=source.source,
+        stored_dtype=source.stored_dtype,
     )
 
 

@@ -6,15 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.utils.data import DataLoader
 
 from truefit.optim import warmup_cosine
+from truefit.recipes.finetune.answers import Speaker
+from truefit.recipes.finetune.preferences import Preferences
+from truefit.recipes.finetune.record import REVISION
 from truefit.recipes.finetune.samples import Part
 from truefit.recipes.finetune.settings import Settings
+from truefit.recipes.finetune.token_store import Tokenized
 from truefit.task import Task
 
+KEPT_CHECKPOINTS = 2
+USUAL_BETA = 0.1
+
 _FULL_RATE, _LORA_RATE, _HEAD_RATE = 5e-5, 5e-4, 1e-3
+_FULL_DPO_RATE, _LORA_DPO_RATE = 5e-6, 5e-5
 _ENOUGH_UPDATES = 100
 _MOST_WARM_UP = 500
 
@@ -28,6 +37,8 @@ class Job:
         digest: of the data's contents.
         head: the paths of the modules that train in full, also under LoRA.
         classes: None for a language model.
+        source: the model's name, or the full path of its folder.
+        speaker: that of a language model.
     """
 
     model: Any
@@ -38,18 +49,31 @@ class Job:
     digest: str
     head: list[str] = field(default_factory=list)
     classes: list[str] | None = None
-    step: Callable[[Any, Any], Tensor] | None = None
+    step: Callable[[Any, Any], Any] | None = None
+    source: str = ""
+    stored_dtype: torch.dtype | None = None
+    revision: int = REVISION
+    tokenized: Tokenized | None = None
+    speaker: Speaker | None = None
+    is_chat: bool = False
+    preferences: Preferences | None = None
+
+    @property
+    def longest(self) -> int:
+        return max(self.tokenized.lengths) if self.tokenized else 0
 
 
 def with_defaults(settings: Settings, job: Job) -> Settings:
     """Small data gets more epochs. A language model gets fewer, since it soon learns such data by heart."""
     batch_size = settings.batch_size or (16 if job.classes else 8)
     epochs = min(math.ceil(_ENOUGH_UPDATES / math.ceil(len(job.train) / batch_size)), 10 if job.classes else 3)
+    rates = (_FULL_DPO_RATE, _LORA_DPO_RATE) if job.preferences else (_FULL_RATE, _LORA_RATE)
     return settings.model_copy(
         update={
+            **({"beta": job.preferences.beta} if job.preferences else {}),
             "batch_size": batch_size,
             "epochs": settings.epochs or (None if settings.steps else epochs),
-            "lr": settings.lr or (_LORA_RATE if settings.lora else _FULL_RATE),
+            "lr": settings.lr or rates[bool(settings.lora)],
             "head_lr": settings.head_lr or settings.lr or _HEAD_RATE,
             "lora_alpha": settings.lora_alpha or (settings.lora and 2.0 * settings.lora),
         }
@@ -80,12 +104,30 @@ def task_of(job: Job, settings: Settings) -> Task:
         job.validation,
         step=job.step,
         optimizer=optimizer,
-        scheduler=lambda optimizer, total_steps: warmup_cosine(
-            optimizer, min(total_steps // 10, _MOST_WARM_UP), total_steps
-        ),
+        scheduler=lambda optimizer, total_steps: _scheduler(optimizer, total_steps, settings),
         batch_size=size,
         collate=job.collate,
         clip_norm=1.0,
         metrics={"accuracy": lambda logits, labels: logits.argmax(-1) == labels} if job.classes else None,
         seed=settings.seed,
     )
+
+
+def updates_of(task: Task, settings: Settings) -> int:
+    return int(min(settings.steps or math.inf, (settings.epochs or math.inf) * len(task.train_data)))
+
+
+def _scheduler(optimizer: torch.optim.Optimizer, total: int, settings: Settings) -> LRScheduler:
+    if settings.warmup is None:
+        warmup = min(total // 10, _MOST_WARM_UP)
+    else:
+        warmup = math.ceil(round(settings.warmup * total, 6) if settings.warmup < 1 else settings.warmup)
+    if settings.schedule == "cosine":
+        return warmup_cosine(optimizer, warmup, total)
+
+    def factor(step: int) -> float:
+        if step < warmup:
+            return step / warmup
+        return max(total - step, 0) / max(total - warmup, 1) if settings.schedule == "linear" else 1.0
+
+    return LambdaLR(optimizer, factor)

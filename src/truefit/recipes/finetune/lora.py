@@ -24,7 +24,8 @@ def add_lora(job: Job, settings: Settings) -> None:
         raise ConfigError(f"lora_targets matches {listed(refused)}, where LoRA cannot be merged. Leave those out.")
     try:
         targets = settings.lora_targets or _usual_targets(model, unmergeable, head)
-        adapters.add(model, "default", adapters.LoRA(settings.lora, settings.lora_alpha, targets, train=head))
+        spec = adapters.LoRA(settings.lora, settings.lora_alpha, targets, settings.lora_dropout, train=head)
+        adapters.add(model, "default", spec)
     except AdapterError as error:
         raise ConfigError(f"--lora: {error} Set lora_targets in the file of --config, or train without LoRA.") from None
     say(f"LoRA: {adapters.summary(job.model).splitlines()[-1]}")

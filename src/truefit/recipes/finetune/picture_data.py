@@ -10,12 +10,12 @@ import xxhash
 
 from truefit.core.arguments import counted, format_bytes
 from truefit.core.errors import DataError
-from truefit.recipes.finetune import pictures, tables
+from truefit.recipes.finetune import json_files, pictures, tables
 from truefit.recipes.finetune.folders import entries_of, files_in, parts_of, role_of
 from truefit.recipes.finetune.read_context import BadSample, ReadContext
 from truefit.recipes.finetune.samples import Samples
 from truefit.recipes.finetune.settings import ImageSettings
-from truefit.recipes.finetune.text_files import MOST_NESTING
+from truefit.recipes.finetune.text_files import MOST_NESTING, suffix_of
 from truefit.recipes.finetune.wording import listed, say, shown
 
 _Found = tuple[str, Path, str]  # where it is named, the file, and its class
@@ -41,7 +41,8 @@ class PictureData:
         self.decode_memory = self._others = 0
         self._first_other = ""
 
-        self.samples.gather(self._read, *_parts(settings.data), settings)
+        train, validation = _parts(settings.data)
+        self.samples.gather(self._read, train, settings.val_data or validation)
         if self._others:
             say(f"Passing over {counted(self._others, 'file')} not named as a picture, such as {self._first_other}.")
         context.report_bad_samples()
@@ -99,8 +100,8 @@ class PictureData:
             raise DataError(f"{shown(table)} is one picture. Give a folder with a folder for each class, or a CSV.")
         paths = (tables.key_of(settings.path_column),) if settings.path_column else _PATH_COLUMNS
         labels = (tables.key_of(settings.label_column),) if settings.label_column else _LABEL_COLUMNS
-        if table.suffix.lower() in tables.JSON_LINES:
-            rows = tables.json_rows(table, settings.encoding, self._context)
+        if suffix_of(table) in json_files.SUFFIXES:
+            rows = json_files.json_rows(table, settings.encoding, self._context)
         elif header := tables.find_header(
             table, settings.encoding, lambda keys: {*paths} & {*keys} and {*labels} & {*keys}
         ):

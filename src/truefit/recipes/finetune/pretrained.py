@@ -1,28 +1,38 @@
 """Loading a model and its parts from transformers, inside the budget and with errors that name the way out."""
 
 import copy
+import math
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
-from transformers.utils import logging
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
+from transformers.utils.hub import cached_file
 
+from truefit.checkpoint.pretrained import from_pretrained
 from truefit.core.arguments import format_bytes
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, ConfigError, TruefitError
 from truefit.core.randomness import CPU
 from truefit.memory import gauge
-from truefit.recipes.finetune.settings import Settings
+from truefit.offload.moving import is_worth_offloading, move_in, zeros
+from truefit.offload.storage import Tier
+from truefit.recipes.finetune.settings import Machine
 from truefit.recipes.finetune.wording import cause_of, listed, say, shown
 
+LOADED_AT_ONCE = 4_000_000  # parameters, which no plan would offload
+
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HARMLESS_TO_LOAD = 30_000_000  # the planner can then name the smallest budget that works
+_HARMLESS_TO_LOAD = 30_000_000  # bytes. The planner can then name the smallest budget that works
 _HEAD_SPREAD = 0.002  # a wider start is noise in the scores, which a short run does not train away
 
 
@@ -44,17 +54,19 @@ def quietly() -> Iterator[None]:
 class Pretrained:
     """A model's name or folder. Its code runs only if the settings say so."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        path = os.path.expanduser(settings.model)  # noqa: PTH111 - that of Path raises for an unknown user
-        self.name, self._is_folder = shown(settings.model), os.path.isdir(path)  # noqa: PTH112
-        self.source = os.path.abspath(path) if self._is_folder else settings.model  # noqa: PTH100
+    def __init__(self, model: str, settings: Machine, *, zeros: bool = False) -> None:
+        """With `zeros`, its weights are never read or fetched, and zeros that take no memory stand for them."""
+        self._settings, self._zeros = settings, zeros
+        path = os.path.expanduser(model)  # noqa: PTH111 - that of Path raises for an unknown user
+        self.name, self._is_folder = shown(model), os.path.isdir(path)  # noqa: PTH112
+        self.source = os.path.abspath(path) if self._is_folder else model  # noqa: PTH100
         if not self._is_folder and (os.path.lexists(path) or not _HUB_NAME.fullmatch(path)):
             raise ConfigError(
                 f"--model: {self.name} is neither a folder nor a name on the Hugging Face Hub. Give the folder that "
                 "save_pretrained wrote, or a name such as facebook/dinov2-small."
             )
         self.config = self.part(transformers.AutoConfig, "the model")
+        self.stored_dtype: torch.dtype | None = getattr(self.config, "dtype", None)
 
     def part(self, auto: Any, what: str, **options: Any) -> Any:
         with self._explained(what):
@@ -65,8 +77,16 @@ class Pretrained:
         return type(self.config) in mapping or auto.__name__ in (getattr(self.config, "auto_map", None) or ())
 
     def weights(self, auto: Any, *, new_head: bool = False) -> tuple[Any, list[str]]:
-        """The model in float32, and the paths of its modules that start at random."""
-        self._require_room(auto)
+        """The model in float32, and the paths of its modules that start at random. A large one stays in its files."""
+        with self._explained("the weights of"), torch.device("meta"):
+            trusted = self._settings.trust_remote_code
+            sketch = auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trusted)
+        if self._zeros:
+            return _with_zeros(sketch, Tier(CPU, self._settings.offload_dir)).eval(), []
+        count = sum(weight.numel() for weight in sketch.parameters())
+        if count > LOADED_AT_ONCE:
+            self._require_room(count)
+            auto = SimpleNamespace(from_pretrained=partial(from_pretrained, auto))
         options = {"dtype": torch.float32, "ignore_mismatched_sizes": new_head, "output_loading_info": True}
         model, found = self.part(auto, "the weights of", config=self.config, **options)
         absent = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
@@ -98,20 +118,24 @@ class Pretrained:
                 start_afresh(layer)
         return model, list(dict.fromkeys([*fresh, *(path for path, _ in head)])), classes
 
-    def _require_room(self, auto: Any) -> None:
-        settings = self._settings
-        with self._explained("the weights of"), torch.device("meta"):
-            sketch = auto.from_config(copy.deepcopy(self.config), trust_remote_code=settings.trust_remote_code)
-        count, stored = sum(p.numel() for p in sketch.parameters()), getattr(self.config, "dtype", None)
-        converted = isinstance(stored, torch.dtype) and stored != torch.float32
-        size = count * (4 + (stored.itemsize if converted else 0))  # type: ignore[union-attr]
+    def _require_room(self, count: int) -> None:
+        """For those of so many parameters that are in no safetensors file, and so must be held."""
+        settings, stored = self._settings, self.stored_dtype
+        with self._explained("the weights of"):
+            found = partial(cached_file, self.source, _raise_exceptions_for_missing_entries=False)
+            if file := found(SAFE_WEIGHTS_NAME):
+                with safe_open(file, "pt") as opened:
+                    count -= sum(math.prod(opened.get_slice(key).get_shape()) for key in opened.keys())  # noqa: SIM118
+            elif found(SAFE_WEIGHTS_INDEX_NAME):
+                return
+        size = count * (4 + (stored.itemsize if isinstance(stored, torch.dtype) and stored != torch.float32 else 0))
         bounded = settings.memory is not None and resolve_device(settings.device).type == "cpu"
         room, used = (settings.memory or 0) if bounded else gauge.capacity(CPU), gauge.used(CPU)
         if size > _HARMLESS_TO_LOAD and used + size > room:
             raise BudgetError(
                 f"Loading {self.name} takes {format_bytes(used + size)} with Python and its libraries, and "
                 f"{'--memory is' if bounded else 'there is room for'} {format_bytes(room)}. Training takes more. "
-                "Give it more memory, or choose a smaller model."
+                "Weights in safetensors files could stay on disk. Give it more memory, or choose another model."
             )
 
     @contextmanager
@@ -134,7 +158,21 @@ class Pretrained:
             raise ConfigError(f"Cannot load {what} {self.name}: {cause_of(error)}. {way_out}") from None
 
 
+def _with_zeros(sketch: Any, tier: Tier) -> Any:
+    """In place of each tensor on the meta device. Those that are tied stay so."""
+    made: dict[torch.Tensor, torch.Tensor] = {}
+    for module in sketch.modules():
+        for name, form in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if form not in made:
+                is_weight, lazy = isinstance(form, nn.Parameter), zeros(form, CPU, tier)
+                values = lazy if is_weight and is_worth_offloading(lazy) else torch.zeros_like(form, device=CPU)
+                made[form] = nn.Parameter(values, form.requires_grad) if is_weight else values
+            setattr(module, name, made[form])
+    return sketch
+
+
 def start_afresh(head: nn.Linear) -> None:
+    move_in(head.weight)
     nn.init.normal_(head.weight, std=_HEAD_SPREAD)
     if head.bias is not None:
         nn.init.zeros_(head.bias)

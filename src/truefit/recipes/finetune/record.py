@@ -4,17 +4,41 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truefit.checkpoint.files import rename
 from truefit.core.errors import CheckpointError, ConfigError
 from truefit.recipes.finetune.read_context import Spool
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import shown
 
 RECORD = "finetune.json"
+# Of how rows become tokens. A run keeps the one that it began with, so that it can resume.
+REVISION = 2
 _FORMAT = 1
+_ONCE_FIXED = {"lora_dropout": 0.0, "warmup": None, "schedule": "cosine"}  # what a record without these keys means
 _WRITTEN = ("model", "adapter", "checkpoints")
+
+
+@dataclass(frozen=True)
+class Finetuned:
+    """What `truefit.finetune` returns.
+
+    Attributes:
+        model: the folder of the export, and `adapter` that of the adapter, if they were written.
+        before: the validation's "loss", with "accuracy" for a classifier or for pairs. Likewise `after`.
+        answers: a few held-out cases, each with "prompt", "expected", "before" and "after".
+        smallest_budget: in bytes. It is all that a dry run has.
+    """
+
+    model: Path | None = None
+    adapter: Path | None = None
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
+    answers: list[dict[str, str]] = field(default_factory=list)
+    smallest_budget: int | None = None
 
 
 def require_own_folder(settings: Settings) -> None:
@@ -30,19 +54,32 @@ def require_own_folder(settings: Settings) -> None:
             raise ConfigError(f"--out: {out} has a {name} that `truefit finetune` did not write. Name another folder.")
         if Path(os.path.realpath(settings.model)).is_relative_to(real / name):
             raise ConfigError(f"--out: {out} holds the model to start from, which would be replaced. Name another.")
-    if os.path.lexists(real / "model") and not any(real.glob("checkpoints/step-*")):
+    if any(os.path.lexists(real / name) for name in _WRITTEN[:2]) and not any(real.glob("checkpoints/step-*")):
         raise ConfigError(f"--out: {out} has a model, and no checkpoint to go on from. Name another folder.")
+
+
+def read_record(out: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    try:
+        return dict(json.loads((out / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
+
+
+def revision_of(out: Path) -> int:
+    is_begun = os.path.isdir(out) and any(out.glob("checkpoints/step-*"))  # noqa: PTH112
+    return 1 if is_begun and read_record(out).get("revision", 1) == 1 else REVISION
 
 
 def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:
     """The scores from before the run that `out` holds, if it is this one."""
     try:
-        record = json.loads((out / RECORD).read_bytes())
-        then, before = dict(record["identity"]), dict(record["before"])
+        record = read_record(out)
+        then, before = _ONCE_FIXED | dict(record["identity"]), dict(record["before"])
         if record["format"] != _FORMAT:
             raise ValueError(record["format"])
         scores = {name: math.nan if value is None else float(value) for name, value in before.items()}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError):
         raise ConfigError(
             f"{shown(out / RECORD)} is damaged, or from a later truefit. Put it back, or choose another --out."
         ) from None
@@ -60,21 +97,21 @@ def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:
 
 def write_record(out: Path, about: Mapping[str, Any], **scores: Mapping[str, float]) -> None:
     finite = {when: {k: v if math.isfinite(v) else None for k, v in found.items()} for when, found in scores.items()}
-    _write(out / RECORD, [json.dumps({"format": _FORMAT, **about, **finite}, indent=2).encode()])
+    write_whole(out / RECORD, [json.dumps({"format": _FORMAT, **about, **finite}, indent=2).encode(), b"\n"])
 
 
 def write_skipped(out: Path, faults: Spool) -> None:
     if len(faults) or (out / "skipped.txt").exists():
-        _write(out / "skipped.txt", faults)
+        write_whole(out / "skipped.txt", (fault + b"\n" for fault in faults))
 
 
-def _write(path: Path, lines: Iterable[bytes]) -> None:
+def write_whole(path: Path, parts: Iterable[bytes]) -> None:
     draft = path.with_name(f".{path.name}")
     try:
         with draft.open("wb") as file:
-            file.writelines(line + b"\n" for line in lines)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        rename(draft, path)
     except OSError as error:
         raise CheckpointError(f"Cannot write {shown(path)}: {error.strerror}. Put that right, and run again.") from None

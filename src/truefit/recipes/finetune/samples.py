@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from decimal import Decimal
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,11 @@ from truefit.recipes.finetune.wording import listed, quoted, say, shown
 
 Indices = NDArray[np.int64]
 
+_Source = TypeVar("_Source")
+
+_NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]{1,18})?([eE][+-]?0?[0-9])?")
+# Zeros in front may be part of a code, and three after a separator may be thousands.
+_WHOLE_NUMBER = re.compile(r"[+-]?(0([.,]0+)?|[1-9][0-9]*([.,](0{1,2}|0{4,}))?|[0-9]([.,][0-9]+)?[eE].*)")
 _USUAL_SHARE = 0.1
 _LONGEST_LABEL = 1000
 _MOST_CLASSES = 100_000
@@ -45,13 +51,18 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def gather(self, read: Callable[[Path], None], train: Path, validation: Path | None, settings: Settings) -> None:
-        """`read` adds the samples of one part. Validation data that the settings name wins over any that was found."""
+    def gather(self, read: Callable[[_Source], None], train: _Source, validation: _Source | None) -> None:
+        """`read` adds the samples of one part."""
         read(train)
-        if (validation := settings.val_data or validation) is not None:
+        if validation is not None:
             say(f"Validation data: {shown(validation)}")
             self.validation_from = len(self)
             read(validation)
+
+    def expect(self, labels: Iterable[str]) -> None:
+        """The most common spelling of each class among these is the right one."""
+        for name, _ in Counter(composed(label).strip()[:_LONGEST_LABEL] for label in labels).most_common():
+            self._spellings.setdefault(_spelling(name), name)
 
     def add(self, row: bytes, label: str | None = None) -> None:
         if label is not None:
@@ -89,11 +100,17 @@ class Samples:
         if name in self.classes:
             return self.classes[name]
         spelling = _spelling(name)
-        if spelling in self._spellings:
+        known = self._spellings.get(spelling, name)
+        if known != name and not all(_is_whole_number(each) for each in (known, name)):
             raise BadSample(
-                f"its class {quoted(name)} differs from {quoted(self._spellings[spelling])} in form alone. "
+                f"its class {quoted(name)} differs from {quoted(known)} in form alone. "
                 "Spell them alike, or clearly apart"
             )
+        if known in self.classes:  # one number, which goes by its shortest spelling
+            if len(name) < len(known):
+                self._spellings[spelling] = name
+                self.classes = {name if each == known else each: number for each, number in self.classes.items()}
+            return self.classes[self._spellings[spelling]]
         if self.validation_from is not None:
             raise BadSample(f"its class {quoted(name)} is found only in the validation data")
         if len(self.classes) == _MOST_CLASSES:
@@ -102,8 +119,18 @@ class Samples:
         return self.classes[name]
 
 
+def _value(name: str) -> Decimal | None:
+    return Decimal(name.replace(",", ".")) + 0 if _NUMBER.fullmatch(name) else None
+
+
+def _is_whole_number(name: str) -> bool:
+    return (value := _value(name)) is not None and value == int(value) and bool(_WHOLE_NUMBER.fullmatch(name))
+
+
 def _spelling(name: str) -> str:
     """The same for names that differ as slips of typing do. Single letters may well be classes in both cases."""
+    if (value := _value(name)) is not None:
+        return f"{value.normalize():f}"
     plain = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", name).split())))
     return (plain if len(name) == 1 else plain.casefold().rstrip(".")) or name
 

@@ -1,9 +1,9 @@
-"""Reading the rows of CSV and JSONL files, as spreadsheets and scripts write them."""
+"""Reading the rows of CSV files, as spreadsheets and scripts write them, and the values in any row."""
 
 import csv
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,22 +12,18 @@ from typing import Any
 from truefit.core.errors import DataError
 from truefit.recipes.finetune.folders import composed
 from truefit.recipes.finetune.read_context import BadSample, ReadContext
-from truefit.recipes.finetune.text_files import (
-    LONGEST_LINE,
-    MOST_NESTING,
-    NAME_THE_ENCODING,
-    lines_of,
-    not_text,
-    place,
-)
+from truefit.recipes.finetune.text_files import LONGEST_LINE, NAME_THE_ENCODING, lines_of, not_text, place, suffix_of
 from truefit.recipes.finetune.wording import cause_of, listed, quoted, shown
 
 Row = tuple[str, dict[str, Any]]  # where it stands, and its values by `key_of` their names
 
 TABLES = (".csv", ".tsv", ".tab")
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_PACKED = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z", ".rar")
+NOT_READ = {
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow"), "Save it as CSV, in UTF-8."),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"), "Save it as plain text."),
+    **dict.fromkeys((".zip", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z", ".rar"), "Unpack it first."),
+}
+_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _NO_VALUE = re.compile(r"NaN|#N/A|#NAME\?|#(DIV/0|VALUE|REF|NUM|NULL)!")
@@ -38,20 +34,24 @@ class Header:
     line: int
     delimiter: str
     keys: list[str]
+    spaced: bool  # whether a space follows its delimiters
 
 
 def key_of(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", composed(name).strip().casefold())
 
 
+def keyed(given: Mapping[str, Any]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, value in given.items():
+        if row.setdefault(key := key_of(name), value) is not value and row[key] != value:
+            raise BadSample(f"it has two values for {quoted(name)}")
+    return row
+
+
 def refuse_other_formats(path: Path) -> None:
-    suffix = path.suffix.lower()
-    if suffix in (*_WORKBOOKS, ".parquet", ".arrow"):
-        raise DataError(f"{shown(path)} is in a format that is not read. Save it as CSV, in UTF-8.")
-    if suffix in (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"):
-        raise DataError(f"{shown(path)} is in a format that is not read. Save it as plain text.")
-    if suffix in _PACKED:
-        raise DataError(f"{shown(path)} is packed. Unpack it first.")
+    if (suffix := suffix_of(path)) in NOT_READ:
+        raise DataError(f"{shown(path)} is in a format that is not read. {NOT_READ[suffix]}")
 
 
 def find_header(path: Path, encoding: str, suits: Callable[[Collection[str]], object]) -> Header | None:
@@ -91,21 +91,22 @@ def table_rows(path: Path, encoding: str, header: Header, context: ReadContext) 
         elif any(cell.strip() for cell in cells[width:]):
             cause = f"it has more cells than the header's {width}. Put quotes around a cell with {header.delimiter!r}"
             context.bad_sample(where, cause)
+        elif last > first and _joins_rows(cells, header.delimiter, width, spaced=header.spaced):
+            cause = "a quote joins these lines into one row, though each could be a row. Put quotes around each cell "
+            context.bad_sample(
+                where, cause + "that has any, and double those. If it is one row, save the data as JSONL"
+            )
         elif any(cell.strip() for cell in cells) and not _repeats(cells, keys):
             yield where, {key: cell for key, cell in zip(keys, cells + [""] * width, strict=False) if key}
 
 
-def json_rows(path: Path, encoding: str, context: ReadContext) -> Iterator[Row]:
-    for number, line in enumerate(lines_of(path, encoding), 1):
-        if number == 1 and re.match(r"\s*(\[\s*\{|[\[{]\s*$)", line):
-            raise DataError(f"{place(path, 1)}: this is one JSON document. Write one object on each line instead.")
-        if line.strip():
-            try:
-                row = _object(line)
-            except BadSample as cause:
-                context.bad_sample(place(path, number), cause)
-            else:
-                yield place(path, number), row
+def is_empty(value: Any) -> bool:
+    """pandas has NaN for a gap."""
+    return value in (None, [], {}) or value != value or (isinstance(value, str) and not value.strip())
+
+
+def truth_of(value: Any) -> bool | None:
+    return _TRUTHS.get(str(value).strip().lower())
 
 
 def text_in(row: dict[str, Any], key: str) -> str:
@@ -122,7 +123,7 @@ def text_in(row: dict[str, Any], key: str) -> str:
 
 def label_in(row: dict[str, Any], key: str) -> str:
     """1 and 1.0 are one class: a column of whole numbers with a gap in it is often saved with points."""
-    value = row.get(key)
+    value = row[key] if key in row else None  # noqa: SIM401 - a row notes what is read
     label = json.dumps(value) if isinstance(value, int | float) else text_in(row, key)
     if (isinstance(value, float) and not value.is_integer()) or _NO_VALUE.fullmatch(label.strip()):
         raise BadSample(f"its {quoted(key)} is {label.strip()}, and must be a name or a whole number")
@@ -135,7 +136,7 @@ def _possible_headers(path: Path, encoding: str) -> Iterator[Header]:
         for delimiter in _DELIMITERS if line.strip() else ():
             for *_, cells in _parsed([line[:100_000]], delimiter, csv.QUOTE_MINIMAL):
                 if isinstance(cells, list):
-                    headers.append(Header(number, delimiter, [key_of(cell) for cell in cells]))
+                    headers.append(Header(number, delimiter, [key_of(cell) for cell in cells], f"{delimiter} " in line))
         yield from sorted(headers, key=lambda header: -len(header.keys))
 
 
@@ -161,39 +162,13 @@ def _repeats(cells: list[str], keys: list[str]) -> bool:
     return len(cells) == len(keys) and all(key_of(cell[:200]) == key for cell, key in zip(cells, keys, strict=True))
 
 
-def _object(line: str) -> dict[str, Any]:
-    if cause := not_text(line):
-        raise BadSample(f"{cause}. {NAME_THE_ENCODING}")
-    too_deep = BadSample(f"it is nested over {MOST_NESTING} deep, the limit")
-    try:
-        row = json.loads(line, object_pairs_hook=_keyed, strict=False)
-    except RecursionError:
-        raise too_deep from None
-    except json.JSONDecodeError as error:
-        raise BadSample(
-            f"it is not JSON, from character {error.pos + 1}: {error.msg}. Write one object a line"
-        ) from None
-    except ValueError as error:
-        raise BadSample(cause_of(error)) from None
-    if line.count("[") + line.count("{") > MOST_NESTING and _depth(row) > MOST_NESTING:
-        raise too_deep
-    if not isinstance(row, dict):
-        raise BadSample('it is no JSON object, such as {"text": "..."}')
-    return row
+def _joins_rows(cells: list[str], delimiter: str, width: int, *, spaced: bool) -> bool:
+    """Whether each line of a row of several could be a row by itself, as when two stray quotes meet.
 
-
-def _keyed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    for name, value in pairs:
-        if row.setdefault(key_of(name), value) != value:
-            raise BadSample(f"it has two values for {quoted(name)}")
-    return row
-
-
-def _depth(value: Any) -> int:
-    """A level at a time, since what JSON's parser takes may be too deep for recursion in Python."""
-    depth, level = 0, [value]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    Unless the file is `spaced` after its delimiters, one that a space follows is taken for punctuation.
+    """
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    separator = re.escape(delimiter) + ("" if spaced or delimiter == "\t" else "(?! )")
+    parts = [[cell.strip() for cell in re.split(separator, line)] for line in lines]
+    full = [len(own) >= width and not any(own[width:]) and sum(map(bool, own)) > 1 for own in parts]
+    return sum(full) > 1 and (delimiter == "\t" or all(full))

@@ -1,101 +1,97 @@
-"""Reading texts, prompts, chats or labelled rows, and telling which of these the files hold."""
+"""Reading texts, prompts, chats, pairs or labelled rows, and telling which of these the data holds."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from enum import Enum
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from truefit.core.arguments import counted
 from truefit.core.errors import DataError
-from truefit.recipes.finetune import tables
-from truefit.recipes.finetune.folders import entries_of, files_in, parts_of, role_of
+from truefit.recipes.finetune import data_sets, json_files, tables
 from truefit.recipes.finetune.read_context import BadSample, ReadContext
+from truefit.recipes.finetune.record import revision_of
+from truefit.recipes.finetune.rows import CHAT_KEYS, Kind, Reading, RowReader
 from truefit.recipes.finetune.samples import Samples
 from truefit.recipes.finetune.settings import TextSettings
-from truefit.recipes.finetune.text_files import chunks_of, place
-from truefit.recipes.finetune.wording import listed, nearest, quoted, say, shown
+from truefit.recipes.finetune.text_files import chunks_of, place, suffix_of
+from truefit.recipes.finetune.text_sources import TextSource, training_parts, validation_part
+from truefit.recipes.finetune.wording import cause_of, listed, quoted, say, shown
 
-_PROSE = (".txt", ".text", ".md", ".markdown", ".rst")
-_SUFFIXES = (*_PROSE, *tables.TABLES, *tables.JSON_LINES)
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MOST_MESSAGES = 10_000
-_JSON_ROW = re.compile(r'\s*\{ *"[^\n]*\}[ \t]*(\n|$)')
-
-
-class Kind(Enum):
-    PROSE = "running text"
-    TEXTS = "rows of text"
-    PROMPTS = "prompts and completions"
-    CHATS = "messages"
-    LABELLED = "texts with labels"
+_JSON_ROW = re.compile(r'\s*(\{ *"[^\n]*\}[ \t]*(\n|$)|\[\s*\{\s*"[^"\n]*"\s*:)')
+_ROWS_THAT_VOTE = 20
+_MOST_UNUSED = 100
 
 
 class TextData:
     """Each row of `samples` is JSON of where it stood and its value. In running text, null ends a file."""
 
-    def __init__(self, settings: TextSettings, context: ReadContext) -> None:
-        self._settings, self._context = settings, context
-        self._text = tables.key_of(settings.text_column or "text")
-        self._label = tables.key_of(settings.label_column or "label")
-        self._first: tuple[Kind, str] | None = None
+    def __init__(self, settings: TextSettings, context: ReadContext, given: Mapping[str, Any] | None = None) -> None:
+        """`given` has what is in memory, as "data" or "val_data"."""
+        self._settings, self._context, given = settings, context, given or {}
+        self.revision = revision_of(settings.out)
+        self._reader = RowReader(settings.text_column, settings.label_column, revision=self.revision)
+        self._usual: tuple[Kind, str] | None = None
+        self._unused: dict[str, None] = {}
         self.samples = Samples(context)
 
-        self.samples.gather(self._read, *_parts(settings.data), settings)
+        train, validation = training_parts(settings.data, given.get("data"))
+        if settings.val_data is not None:
+            validation = validation_part(settings.val_data, given.get("val_data"))
+        self.samples.gather(self._read, train, validation)
         context.report_bad_samples()
         self.samples.require_enough(settings, "text")
-        assert self._first is not None
-        self.kind: Kind = self._first[0]
+        if self._unused:
+            say(f"Keys that are not used: {listed(self._unused)}.")
+        assert self._usual is not None
+        self.kind: Kind = self._usual[0]
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return map(json.loads, self.samples.rows)
 
-    def _read(self, source: Path) -> None:
-        others = []
-        for file in files_in(source):
-            if file == source or file.suffix.lower() in _SUFFIXES:
-                self._read_file(file)
-            else:
-                others.append(file.name)
-        if others:
-            say(f"Passing over {counted(len(others), 'file')} not named as text, CSV or JSONL: {listed(others)}.")
+    def _read(self, source: TextSource) -> None:
+        if source.rows:
+            self._read_rows(source.rows(self._context))
+        for file in source.files:
+            self._read_file(file)
 
     def _read_file(self, file: Path) -> None:
+        suffix, encoding = suffix_of(file), self._settings.encoding
+        if suffix in data_sets.SUFFIXES:
+            self._read_rows(data_sets.arrow_rows(file, self._context))
+            return
         tables.refuse_other_formats(file)
-        suffix, encoding = file.suffix.lower(), self._settings.encoding
         # Rows also come under the name of a text file: a spreadsheet saves a table with tabs that way.
-        start = "" if suffix in (*tables.TABLES, *tables.JSON_LINES) else next(chunks_of(file, encoding), "")
-        may_be_table = self._settings.label_column or re.search("label|completion", start, re.IGNORECASE)
-        if suffix in tables.JSON_LINES or _JSON_ROW.match(start):
-            self._read_rows(tables.json_rows(file, encoding, self._context))
+        start = "" if suffix in (*tables.TABLES, *json_files.SUFFIXES) else next(chunks_of(file, encoding), "")
+        may_be_table = self._settings.label_column or re.search("label|completion|output|chosen", start, re.IGNORECASE)
+        if suffix in json_files.SUFFIXES or _JSON_ROW.match(start):
+            self._read_rows(json_files.json_rows(file, encoding, self._context))
         elif suffix in tables.TABLES:
             self._read_rows(tables.table_rows(file, encoding, self._header(file), self._context))
-        elif may_be_table and (header := tables.find_header(file, encoding, self._has_two_columns)):
+        elif may_be_table and (header := tables.find_header(file, encoding, self._reader.suits)):
             self._read_rows(tables.table_rows(file, encoding, header, self._context))
         else:
             self._read_prose(file)
 
     def _header(self, file: Path) -> tables.Header:
-        encoding = self._settings.encoding
-        header = tables.find_header(file, encoding, self._has_two_columns)
-        header = header or tables.find_header(file, encoding, lambda keys: self._text in keys)
+        encoding, reader = self._settings.encoding, self._reader
+        header = tables.find_header(file, encoding, reader.suits)
+        header = header or tables.find_header(file, encoding, lambda keys: {reader.text, *CHAT_KEYS} & {*keys})
         if header is None:
             wanted = (
-                f"{listed([self._text, self._label])}, or 'prompt' and 'completion'. "
-                "Name other columns with --text-column and --label-column."
+                f"{listed([reader.text, reader.label])}, or 'prompt' and 'completion', 'instruction' and 'output', or "
+                "'chosen' and 'rejected'. Name other columns with --text-column and --label-column."
             )
             raise tables.missing_header(file, encoding, wanted)
-        others = [key for key in header.keys if key and key != self._text]
-        if others and not self._has_two_columns(header.keys) and not self._settings.text_column:
+        others = [key for key in header.keys if key and key != reader.text]
+        if others and not (reader.suits(header.keys) or {*CHAT_KEYS} & {*others} or self._settings.text_column):
             raise DataError(
-                f"{place(file, header.line)} has no column {quoted(self._label)}. If one of {listed(others)} holds the "
-                "class, name it with --label-column. To train a language model on the text, pass --text-column text."
+                f"{place(file, header.line)} has no column {quoted(reader.label)}. If one of {listed(others)} holds "
+                "the class, name it with --label-column. To train a language model on the text, pass --text-column "
+                "text."
             )
         return header
-
-    def _has_two_columns(self, keys: Collection[str]) -> bool:
-        return {self._text, self._label} <= {*keys} or {"prompt", "completion"} <= {*keys}
 
     def _read_prose(self, file: Path) -> None:
         if self._settings.label_column:
@@ -111,85 +107,43 @@ class TextData:
             self._add("", None)
 
     def _read_rows(self, rows: Iterator[tables.Row]) -> None:
-        for where, row in rows:
+        """What most of the first rows are is taken as meant, so that an odd first row gets the blame."""
+        readings = self._readings(rows)
+        first = list(islice(readings, _ROWS_THAT_VOTE))
+        if first and self._usual is None:
+            kind = Counter(reading.kind for _, reading in first).most_common(1)[0][0]
+            self._usual = kind, next(where for where, reading in first if reading.kind is kind)
+            self.samples.expect(reading.label for _, reading in first if reading.label)
+        for where, reading in chain(first, readings):
             try:
-                kind = self._kind_of(row)
-                if self._first is not None:
-                    self._require_one_kind(kind, where, DataError if self._first[0] is Kind.PROSE else BadSample)
-                label = tables.label_in(row, self._label) if kind is Kind.LABELLED else None
-                self._add(where, self._value(kind, row), label)
-                self._first = self._first or (kind, where)
+                after_prose = self._usual is not None and self._usual[0] is Kind.PROSE
+                self._require_one_kind(reading.kind, where, DataError if after_prose else BadSample)
+                self._add(where, reading.value, reading.label)
             except BadSample as cause:
                 self._context.bad_sample(where, cause)
+            if len(self._unused) < _MOST_UNUSED:
+                self._unused |= dict.fromkeys(reading.unused)
+
+    def _readings(self, rows: Iterator[tables.Row]) -> Iterator[tuple[str, Reading]]:
+        for where, row in rows:
+            try:
+                reading = self._reader.read(row)
+            except BadSample as cause:
+                self._context.bad_sample(where, cause)
+            else:
+                yield where, reading
 
     def _add(self, where: str, value: Any, label: str | None = None) -> None:
-        self.samples.add(json.dumps([where, value], ensure_ascii=False).encode(), label)
+        try:
+            row = json.dumps([where, value], ensure_ascii=False).encode()
+        except UnicodeError:
+            raise BadSample("it has an escape that stands for no character") from None
+        except TypeError as error:
+            raise BadSample(f"it holds what is neither text nor a number: {cause_of(error)}") from None
+        self.samples.add(row, label)
 
     def _require_one_kind(self, kind: Kind, where: str, error: type[DataError]) -> None:
-        first, first_place = self._first = self._first or (kind, where)
-        if kind is not first:
+        usual, usual_place = self._usual = self._usual or (kind, where)
+        if kind is not usual:
             subject = "it" if error is BadSample else where
-            raise error(f"{subject} holds {kind.value}, and {first_place} holds {first.value}. Keep to one kind.")
-
-    def _kind_of(self, row: Collection[str]) -> Kind:
-        settings = self._settings
-        if settings.label_column:
-            return Kind.LABELLED
-        if not settings.text_column:
-            if "messages" in row:
-                return Kind.CHATS
-            if "prompt" in row and "completion" in row:
-                return Kind.PROMPTS
-        if self._label in row:
-            return Kind.LABELLED
-        if self._text not in row:
-            raise BadSample(
-                f"it has {listed(row) or 'no keys'}, and needs {quoted(self._text)}, or 'prompt' and 'completion', "
-                "or 'messages'. --text-column and --label-column name other keys"
-            )
-        if not settings.text_column and (near := nearest(self._label, row)):
-            raise BadSample(f"it has {quoted(near)} and no 'label'. Correct the key, or name it with --label-column")
-        return Kind.TEXTS
-
-    def _value(self, kind: Kind, row: dict[str, Any]) -> Any:
-        if kind is Kind.CHATS:
-            return _messages(row["messages"])
-        if kind is Kind.PROMPTS:
-            return ["" if row["prompt"] == "" else tables.text_in(row, "prompt"), tables.text_in(row, "completion")]
-        text = tables.text_in(row, self._text)
-        return text.strip() if kind is Kind.LABELLED else text
-
-
-def _parts(data: Path) -> tuple[Path, Path | None]:
-    entries = [e for e in entries_of(data) if e.is_dir() or e.suffix.lower() in _SUFFIXES] if data.is_dir() else []
-    if not any(role_of(entry.stem) == "train" for entry in entries):
-        return data, None
-    return parts_of(data, {entry: entry.stem for entry in entries if entry.stem.lower() not in ("readme", "license")})
-
-
-def _messages(value: Any) -> list[dict[str, str]]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise BadSample('its messages must be a list, as in [{"role": "user", "content": "..."}, ...]')
-    if len(value) > _MOST_MESSAGES:
-        raise BadSample(f"it has over {_MOST_MESSAGES:,} messages, the limit")
-    messages = []
-    for number, message in enumerate(value, 1):
-        try:
-            messages.append(_message(message))
-        except BadSample as cause:
-            raise BadSample(f"in message {number}, {cause}") from None
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadSample("it has no message from the assistant, so nothing to learn")
-    return messages
-
-
-def _message(message: dict[str, Any]) -> dict[str, str]:
-    role, content = tables.text_in(message, "role").strip().lower(), message.get("content")
-    if role not in _ROLES:
-        raise BadSample(f"its role is {quoted(role)}, and must be one of {listed(_ROLES)}")
-    if message.get("tool_calls"):
-        raise BadSample("it has tool_calls, which are not read. Write the call into its content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        message = {"content": "".join(tables.text_in(part, "text") for part in content)}
-    is_blank = role != "assistant" and isinstance(content, str) and not content.strip()
-    return {"role": role, "content": message["content"] if is_blank else tables.text_in(message, "content")}
+            raise error(f"{subject} holds {kind.value}, and {usual_place} holds {usual.value}. Keep to one kind.")

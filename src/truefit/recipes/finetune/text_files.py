@@ -1,11 +1,14 @@
 """Turning a file into text, a bounded chunk at a time."""
 
+import gzip
+import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from truefit.core.errors import DataError
 from truefit.recipes.finetune.wording import cause_of, shown
@@ -21,6 +24,11 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 def place(path: Path, line: int) -> str:
     return f"{shown(path)}, line {line}"
+
+
+def suffix_of(path: Path) -> str:
+    """Of what the file holds, if it is gzipped."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def not_text(text: str) -> str | None:
@@ -43,6 +51,12 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
 
 
+def pieces_of(path: Path, encoding: str) -> Iterator[str]:
+    """The whole text, cut anywhere. Check it with `not_text`."""
+    with _opened(path, encoding) as file:
+        yield from iter(lambda: file.read(_CHUNK), "")
+
+
 def chunks_of(path: Path, encoding: str, remedy: str = NAME_THE_ENCODING) -> Iterator[str]:
     """The whole text, cut where a word ends, so that the chunks have the tokens of the whole."""
     line, rest = 1, ""
@@ -62,18 +76,30 @@ def chunks_of(path: Path, encoding: str, remedy: str = NAME_THE_ENCODING) -> Ite
 
 
 @contextmanager
-def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
-    """A byte-order mark wins over `encoding`."""
+def opened_bytes(path: Path) -> Iterator[Any]:
     try:
         if path.exists() and not path.is_file():
             raise DataError(f"{shown(path)} is not a plain file. Name a file that can be read more than once.")
-        with path.open("rb") as raw:
-            found = json.detect_encoding(raw.read(4))
-        if "".encode(found):  # only a mark gives a codec that writes one. Any other is a guess
-            encoding = found
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(
+            f"{shown(path)} is cut short, or not gzipped: {cause_of(error)}. Copy it again, or take .gz off its name."
+        ) from None
     except OSError as error:
         raise DataError(f"Cannot read {shown(path)}: {error.strerror}. Check the path and its permissions.") from None
+
+
+@contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
+    """A byte-order mark wins over `encoding`."""
+    try:
+        with opened_bytes(path) as raw:
+            found = json.detect_encoding(raw.read(4))
+            if "".encode(found):  # only a mark gives a codec that writes one. Any other is a guess
+                encoding = found
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+                yield file
     except UnicodeError as error:
         raise DataError(f"{shown(path)} is cut short, or not {encoding}: {cause_of(error)}. Save it again.") from None

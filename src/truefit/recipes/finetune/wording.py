@@ -1,10 +1,12 @@
 """Putting the user's own text into a message, so that it cannot steer the terminal."""
 
 import difflib
+import re
 import sys
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LONGEST_QUOTE = 60
 _LONGEST_CAUSE = 400
 _MOST_LISTED = 10
@@ -13,6 +15,11 @@ _MOST_LISTED = 10
 def shown(text: object) -> str:
     """With each control character as its escape."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def printable(text: str) -> str:
+    """For text that is the result: it keeps its lines, tabs and joiners."""
+    return _CONTROL.sub(lambda found: shown(found[0]), text)
 
 
 def quoted(text: str) -> str:

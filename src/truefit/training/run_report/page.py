@@ -10,7 +10,7 @@ from pathlib import Path
 
 from truefit.core.arguments import counted
 from truefit.core.errors import ConfigError
-from truefit.training.run_report import figures, record
+from truefit.training.run_report import figures, finetuning, record
 from truefit.training.run_report.files import JOURNAL
 from truefit.training.run_report.formatting import moment, outcome_badge
 from truefit.training.run_report.history import History, read_history
@@ -25,7 +25,7 @@ def write_report(run_dir: Path) -> Path:
         raise ConfigError(f"Cannot read {run_dir}: {error.strerror}. Name a run's folder that you may read.") from None
     target, draft = run_dir / "report.html", run_dir / f".report-{os.getpid()}.html"
     try:
-        draft.write_text(_page(history), encoding="utf-8", errors="backslashreplace")
+        draft.write_text(_page(history, run_dir), encoding="utf-8", errors="backslashreplace")
         draft.replace(target)  # so that a browser which reloads never gets half a page
     except OSError as error:
         with suppress(OSError):
@@ -34,7 +34,7 @@ def write_report(run_dir: Path) -> Path:
     return target
 
 
-def _page(history: History) -> str:
+def _page(history: History, run_dir: Path) -> str:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "pointer.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # The browser itself then fetches nothing, and runs no script but this one.
@@ -61,6 +61,7 @@ def _page(history: History) -> str:
         figures.tiles(history),
         figures.charts(history),
         tag("div.columns", record.plan(history), tag("div", record.checks(history), figures.metrics(history))),
+        finetuning.before_and_after(run_dir),
         record.stages(history),
         record.starts(history),
         tag("footer.note", f"{saved} Written by truefit report on {moment(time.time())}."),
