@@ -25,6 +25,7 @@ from truefit.core.errors import AdapterError, warn
 
 CONFIG, TENSORS, FINGERPRINT = "adapter_config.json", "adapter_model.safetensors", "truefit_base.json"
 _PREFIX = "base_model.model."
+_HASHED_AT_ONCE = 2**20
 
 
 def save(model: nn.Module, folder: str | PathLike[str], name: str | None = None) -> None:
@@ -143,7 +144,8 @@ def _fingerprint(model: nn.Module, parts: list[Part]) -> str:
     base = _base_tensors(model, {part.host for part in parts if isinstance(part.module, FullCopy)})
     for key, tensor in sorted(base.items()):
         digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        for part in tensor.to_dense().contiguous().view(-1).split(_HASHED_AT_ONCE):  # it may be offloaded
+            digest.update(part.cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

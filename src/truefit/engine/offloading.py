@@ -1,5 +1,6 @@
 """Putting a Task's weights, gradients, optimizer state and activations where its plan says."""
 
+import gc
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -20,7 +21,7 @@ from truefit.engine.activation_checkpoint import ActivationCheckpointing
 from truefit.memory import gauge
 from truefit.offload.activations import Activations
 from truefit.offload.blocks import SourceFile
-from truefit.offload.moving import is_worth_offloading, move_in, move_out, offloaded
+from truefit.offload.moving import can_move_out, is_worth_offloading, move_in, move_out, offloaded
 from truefit.offload.optimizer import NewStateOffloaded, needs_all_at_once, state_of
 from truefit.offload.storage import Tier
 from truefit.offload.tensor import OffloadedTensor
@@ -87,6 +88,9 @@ class Offloading:
         self.tier.release()
 
     def move_out(self, weights: Iterable[Tensor]) -> None:
+        weights = list(weights)
+        if not all(isinstance(weight, OffloadedTensor) or can_move_out(weight) for weight in weights):
+            gc.collect()  # what is left of a probe may still refer to them
         for weight in weights:
             move_out(weight, self.tier, self._sources.pop(weight, None))
 

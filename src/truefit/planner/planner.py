@@ -24,6 +24,7 @@ from truefit.planner.shortfall import budget_error
 _MOST_HOLES = 4  # times those that are expected
 _PLANNING_SHARE = 0.1
 _WORTH_FEWER_READS = 0.15  # of an update
+_ROOM_TO_PROBE = 60_000_000  # reading weights in, a first pass and the operator that ends it take memory too
 _WORTH_TIMING_SECONDS = 0.1  # for an update
 _MOST_TIMED, _TIMING_ROUNDS, _CONTENDER = 4, 3, 1.35
 
@@ -60,7 +61,9 @@ class Planner:
         forecast, choices = self.forecast, self.forecast.offloadable.choices()
         failed, unchecked = -math.inf, None
         for kinds in choices:
-            is_hopeless = forecast.floor(kinds) > forecast.budget or forecast.offloadable.saving(kinds) <= failed
+            loads = "weights" not in kinds and forecast.offloadable.offloaded_weights() > _ROOM_TO_PROBE
+            floor = forecast.floor(kinds) + _ROOM_TO_PROBE * loads
+            is_hopeless = floor > forecast.budget or forecast.offloadable.saving(kinds) <= failed
             if is_hopeless and len(choices) > 1:
                 continue
             best = self._search(bench, kinds)
