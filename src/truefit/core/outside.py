@@ -8,7 +8,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +25,45 @@ _MOST_ENTERED = 1024  # items of a container
 _MOST_ITEMS = {False: 1024, True: 2**18}  # that are copied, in a usual and in a thorough look
 _ELEMENTS_FOR_AN_ITEM = 16
 _NEVER_OWN = {"torch", "transformers", "truefit"}
+
+
+class HostedStep:
+    """A step that runs the code of another library's trainer, at whose objects the walk would stop.
+
+    Attributes:
+        holders: objects whose attributes the step may change, each with the names of those to leave alone.
+        functions: the user's own, where no holder leads to them.
+        evaluates: whether it makes no backward pass.
+    """
+
+    holders: Sequence[tuple[Any, Collection[str]]] = ()
+    functions: Sequence[Any] = ()
+    evaluates = False
+
+
+class _Without(MutableMapping[str, Any]):
+    """A live view of a table, but for some of its keys."""
+
+    def __init__(self, table: dict[str, Any], hidden: Collection[str]) -> None:
+        self._table, self._hidden = table, hidden
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([key for key in self._table if key not in self._hidden])
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def __len__(self) -> int:
+        return sum(key not in self._hidden for key in self._table)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._table[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._table[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._table[key]
 
 
 class Outside:
@@ -106,9 +145,19 @@ class Outside:
             return [part for module in value.modules() for part in self._module(name, module, value)]
         elif isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
             return self._optimizer(name, value) if "step" in self._named else ()
+        elif isinstance(value, HostedStep):
+            return self._hosted(value)
         elif anywhere or self._is_own(type(value)) or _is_a_namespace(value):
             return [*self._table(name, getattr(value, "__dict__", {})), *self._slots(name, value), (name, type(value))]
         return ()
+
+    def _hosted(self, step: HostedStep) -> list[tuple[str, Any]]:
+        parts = [("step", function) for function in step.functions]
+        for holder, hidden in step.holders:
+            self._seen.add(id(holder))
+            name, kind = type(holder).__name__, type(holder)
+            parts += [*self._table(name, _Without(vars(holder), hidden)), (name, kind)]
+        return parts
 
     def _optimizer(self, name: str, optimizer: Any) -> list[tuple[str, Any]]:
         """One that the code may step itself, or its scheduler."""

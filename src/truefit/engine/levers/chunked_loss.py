@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from truefit.core.outside import HostedStep
 from truefit.core.structure import find_blocks
 from truefit.engine.head.layer import find_head, put_off
 from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
@@ -26,7 +27,8 @@ class ChunkedLoss(Lever):
         self._head = None if any(head in block.modules() for block in wrapped) else head
 
     def training_pass(self) -> AbstractContextManager[None]:
-        return put_off(self._head, training=True, has_room=not self.sized) if self._head else nullcontext()
+        training = not (isinstance(self.task.step, HostedStep) and self.task.step.evaluates)
+        return put_off(self._head, training=training, has_room=not self.sized) if self._head else nullcontext()
 
     def validation_pass(self) -> AbstractContextManager[None]:
         if self._head and _chunks_validation(self.task):

@@ -17,6 +17,7 @@ from truefit.core import rounding, tf32, torch_private
 from truefit.core.errors import TruefitError
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
+from truefit.core.protocols import is_metric_object
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
 from truefit.core.structure import find_blocks, forward_replaced
@@ -113,7 +114,7 @@ class SplitCalls:
             if is_layer and not isinstance(module, nn.RNNBase):
                 if layers_count and module is not self._head and any(True for _ in module.parameters()):
                     yield module
-            elif not isinstance(module, torch.jit.ScriptModule):
+            elif not (isinstance(module, torch.jit.ScriptModule) or is_metric_object(module)):
                 yield module
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,172 @@
+"""What `attach` returns, and what is the same under every library."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from truefit.attaching.engine import HostedEngine
+from truefit.attaching.libraries import refuse, require_versions
+from truefit.attaching.peers import Peers, has_peers
+from truefit.attaching.step import Forward
+from truefit.core.arguments import parse_memory
+from truefit.core.errors import ConfigError
+from truefit.core.outside import package_of
+from truefit.core.placement import device_of
+from truefit.core.plan import Plan, as_plan
+from truefit.core.randomness import CPU
+from truefit.core.torch_private import MODULE_INTERNALS
+
+_NOT_THE_STEPS = MODULE_INTERNALS | {"forward", "_trainer"}
+_KEEP_ONLY_CACHES = ("torch", "transformers", "peft", "truefit")
+_THE_LIBRARYS = {
+    "precision": "Set the precision on the trainer.",
+    "replicas": "Launch the trainer's own DDP.",
+    "shard": "Use truefit.Trainer for that.",
+    "layers_per_stage": "Use truefit.Trainer for that.",
+    "fused": "Give the trainer a fused optimizer.",
+    "prefetch": "Set up the trainer's loader for that.",
+    "exact": "It learns only what the trainer would.",
+}
+
+
+@dataclass
+class Job:
+    """One call of a trainer's forward pass.
+
+    Attributes:
+        kind: None for training. Evaluations of one kind share a plan.
+        models: the model, and any other that the trainer calls, such as a reference model.
+        steps: about how many batches are to come, which bounds the time for planning.
+        holders: the trainer's objects whose attributes it may change, each with the names of those to leave alone.
+        functions: the user's own, where no holder leads to them.
+        contexts: they hold while the Engine runs, and no longer when the deferred calls are made.
+        scale: what the library's fp16 scaler will multiply the loss by.
+        keeps_gradients: whether the library may still hold earlier ones.
+        is_on_all_ranks: whether every rank is sure to have such a batch.
+    """
+
+    forward: Forward
+    batch: Any
+    kind: Hashable
+    models: dict[str, nn.Module]
+    steps: int = 1
+    optimizer: Optimizer | None = None
+    holders: Sequence[tuple[Any, Collection[str]]] = ()
+    functions: Sequence[Any] = ()
+    contexts: list[AbstractContextManager[Any]] = field(default_factory=list)
+    scale: float = 1.0
+    keeps_gradients: bool = False
+    is_on_all_ranks: bool = True
+
+
+@dataclass
+class _Override:
+    """Stands for a method of one object. Unlike a closure it can be pickled, as spawned processes need."""
+
+    owner: Any
+    name: str
+    wrapper: Callable[..., Any]
+    own: Callable[..., Any] | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = self.own or getattr(type(self.owner), self.name).__get__(self.owner)
+        return self.wrapper(method, *args, **kwargs)
+
+
+class Attachment:
+    """An Engine's place in a trainer."""
+
+    def __init__(self, trainer: Any, memory: float | str | None, plan: Plan | None) -> None:
+        self._trainer, self._memory, self._given = trainer, parse_memory(memory), plan and as_plan(plan)
+        for name, way_out in _THE_LIBRARYS.items():
+            if plan is not None and (value := getattr(as_plan(plan), name)) != getattr(Plan(), name):
+                refuse(f"a plan with {name}={value!r}", way_out)
+        require_versions(trainer)
+        self._engines: dict[Hashable, tuple[list[Any], HostedEngine]] = {}
+        self._changes: list[tuple[Any, str, Any, dict[str, Any]]] = []
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of training. If none was given, there is none before the first batch."""
+        return self._engines[None][1].plan if None in self._engines else self._given
+
+    @property
+    def way(self) -> str:
+        """How training batches are split, such as "gradient accumulation", and why no faster way is taken."""
+        return self._engines[None][1].way if None in self._engines else ""
+
+    def detach(self) -> None:
+        """Leaves the trainer as it was before `attach`."""
+        while self._changes:
+            owner, name, value, before = self._changes.pop()
+            if vars(owner).get(name) is value:  # or else it has been set again since
+                del vars(owner)[name]
+                vars(owner).update(before)
+        self._given, self._engines = self.plan, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engines": {}}
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        """Until `detach`."""
+        self._changes.append((owner, name, value, {name: vars(owner)[name]} if name in vars(owner) else {}))
+        vars(owner)[name] = value
+
+    def _override(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the method as it was, and then that one's arguments."""
+        if isinstance(own := vars(owner).get(name), _Override):
+            raise ConfigError("This trainer is attached already. Call detach() on what attach returned first.")
+        self._set(owner, name, _Override(owner, name, wrapper, own))
+
+    def _run(self, job: Job) -> Any:
+        """Stands for `job.forward(job.batch)`."""
+        modules = [module for model in job.models.values() for module in model.modules()]
+        engine = self._engine_for(job, modules)
+        step = engine.hosted
+        own = [module for module in modules if package_of(type(module)) not in _KEEP_ONLY_CACHES]
+        step.holders = [*job.holders, *((module, _NOT_THE_STEPS) for module in own), (step.effects, ())]
+        step.functions = job.functions
+        with ExitStack() as stack:
+            if has_peers():
+                peers = Peers(step, device_of(modules[0]) or CPU)
+                stack.enter_context(peers.kept_in_step(meets=job.is_on_all_ranks))
+            for context in job.contexts:
+                stack.enter_context(context)
+            result = engine.run(job.forward, job.batch, job.scale)
+        while engine.calls:
+            engine.calls.pop(0)()
+        return result
+
+    def _engine_for(self, job: Job, modules: list[nn.Module]) -> HostedEngine:
+        """A trainer may be given another model, and makes a new optimizer for it."""
+        parts = [*job.models.values(), job.optimizer]
+        known, engine = self._engines.get(job.kind, ([], None))
+        if engine is not None and list(map(id, known)) == list(map(id, parts)):
+            return engine
+        if has_peers() and any(isinstance(module, nn.SyncBatchNorm) for module in modules):
+            refuse("SyncBatchNorm", "Use truefit.Trainer, whose replicas share their statistics.")
+        self._engines = {kind: pair for kind, pair in self._engines.items() if pair[0][0] is parts[0]}
+        evaluates = job.kind is not None
+        engine = HostedEngine(
+            nn.ModuleDict(job.models) if len(job.models) > 1 else modules[0],
+            job.optimizer,
+            self._memory,
+            _for_evaluation(self._given) if evaluates and self._given else self._given,
+            evaluates=evaluates,
+            steps=max(job.steps, 1),
+            keeps_gradients=job.keeps_gradients,
+        )
+        self._engines[job.kind] = parts, engine
+        return engine
+
+
+def _for_evaluation(plan: Plan) -> Plan:
+    """Its results are wanted row by row, so it takes split calls, which neither trim nor go without their checks."""
+    rows = None if plan.check_rows == 1 else plan.check_rows
+    return replace(
+        plan, trim=False, recompute=False, compile=False, check_rows=rows, micro_nodes=None, micro_edges=None
+    )

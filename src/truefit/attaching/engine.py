@@ -1,0 +1,132 @@
+"""The Engine of a loop that keeps its own precision, gradients and reaction to a NaN."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truefit.attaching.handover import stand_in
+from truefit.attaching.step import Forward, Step
+from truefit.batches.batch import Batch
+from truefit.core.errors import NonFiniteError
+from truefit.core.placement import device_of
+from truefit.core.plan import Plan
+from truefit.core.randomness import CPU
+from truefit.core.state import gradients_aside
+from truefit.engine.gradients import silence_hooks
+from truefit.engine.microbatch.method import Logs
+from truefit.engine.runner import Runner
+from truefit.integrations.lightning.stand_in import lent
+from truefit.training.engine import Engine
+
+
+class _Runner(Runner):
+    def _plain_pass(self, *args: Any, **kwargs: Any) -> Logs:
+        with lent(self.task.step, {"is_real": True}):
+            return super()._plain_pass(*args, **kwargs)
+
+    def _finish(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(NonFiniteError):  # the library's scaler is to see an overflow, and its callbacks a NaN
+            super()._finish(*args, **kwargs)
+
+
+class HostedEngine(Engine):
+    """It leaves `.grad` alone, and returns a loss from which the library goes backwards.
+
+    Attributes:
+        hosted: its step, whose `holders` and `functions` the caller keeps up to date.
+        calls: the step's deferred calls, which the caller makes after each `run`.
+    """
+
+    _runner_class = _Runner
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        memory: int | None,
+        plan: Plan | None,
+        *,
+        evaluates: bool,
+        steps: int,
+        keeps_gradients: bool = False,
+    ) -> None:
+        """With `keeps_gradients`, the library still holds those of one batch while the next one's are computed."""
+        self.hosted = Step(evaluates=evaluates)
+        super().__init__(model, self.hosted, optimizer=optimizer, memory=memory, plan=plan)
+        self.calls: list[Callable[[], Any]] = []
+        self._steps_ahead, self._needs_reserve = steps, keeps_gradients and memory is not None
+        self._other_leaves = WeakIdKeyDictionary()  # beside the parameters, such as a temperature in a closure
+
+    def run(self, forward: Forward, batch: Any, scale: float = 1.0) -> Any:
+        """Stands for `forward(batch)`. `scale` is what the library's fp16 scaler will multiply the loss by."""
+        model, step = self._task.model, self.hosted
+        device, leaves = device_of(model) or CPU, self._leaves()
+        earlier = {leaf: leaf.grad for leaf in leaves}
+        reserve = [torch.ones_like(leaf) for leaf in leaves if self._needs_reserve and leaf.grad is None]
+        with ExitStack() as stack:
+            stack.enter_context(step.running(_as_here(forward, device), scale))
+            if torch.is_autocast_enabled(device.type):
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            stack.enter_context(gradients_aside(leaves))
+            silence_hooks(leaves, stack)
+            for module in model.modules():
+                if vars(module).get("gradient_checkpointing") is True:  # transformers' own, which is the plan's to set
+                    stack.enter_context(lent(module, {"gradient_checkpointing": False}))
+            step.earlier = earlier
+            loss = self.backward(batch)
+            self._needs_reserve = False
+            del reserve
+            self.calls, result = step.conclude(self.logs)
+            if step.evaluates or result is None:
+                return result
+            gradients = self._take_gradients()
+        return stand_in(loss if scale == 1 else loss / scale, gradients, scale)
+
+    def _leaves(self) -> list[Tensor]:
+        groups = self._optimizer.param_groups if self._optimizer else ()
+        known = [*self._task.model.parameters(), *(p for group in groups for p in group["params"]), *self._other_leaves]
+        return [leaf for leaf in dict.fromkeys(known) if leaf.requires_grad]
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        """Where the Engine has made no backward pass, they are what one would have given."""
+        gradients = {}
+        for leaf in self._leaves():
+            if not self.logs or not math.isfinite(self.logs["loss"]):
+                gradients[leaf] = torch.full_like(leaf, math.nan if self.logs else 0)
+            elif leaf.grad is not None:
+                gradients[leaf] = leaf.grad
+            leaf.grad = None
+        return gradients
+
+    @contextmanager
+    def _prepared(self, data: Any) -> Iterator[tuple[Runner, Batch]]:
+        with super()._prepared(data) as (runner, batch):
+            yield runner, batch
+            for leaf in runner.gradients.others().values():
+                if leaf.is_leaf and not self.hosted.evaluates:
+                    self._other_leaves[leaf] = None
+
+
+def _as_here(forward: Forward, device: torch.device) -> Forward:
+    """In the autocast and the grad mode that are on now. The Engine is given neither, so it scales no loss itself."""
+    contexts: list[Callable[[], Any]] = [] if torch.is_grad_enabled() else [torch.no_grad]
+    if torch.is_autocast_enabled(device.type):
+        # With a cache, the weights' gradients would add up in 16 bits.
+        contexts.append(
+            partial(torch.autocast, device.type, torch.get_autocast_dtype(device.type), cache_enabled=False)
+        )
+
+    def run(batch: Any) -> Any:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            return forward(batch)
+
+    return run
