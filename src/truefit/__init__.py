@@ -18,6 +18,7 @@ from truefit.core.errors import (
 from truefit.core.plan import Plan
 
 if TYPE_CHECKING:
+    from truefit.attaching import attach
     from truefit.checkpoint.loading import load_weights
     from truefit.checkpoint.pretrained import from_pretrained
     from truefit.distributed.allocation import allocation
@@ -57,6 +58,7 @@ __all__ = [
     "WeightAverage",
     "WorkerError",
     "allocation",
+    "attach",
     "chat_data",
     "find_plan",
     "finetune",
@@ -79,6 +81,7 @@ _HOMES = {
     "WeightAverage": "training.callbacks",
     "allocation": "distributed.allocation",
     "chat_data": "recipes.finetune.chat_data",
+    "attach": "attaching",
     "find_plan": "planner.search",
     "finetune": "recipes.finetune.commands",
     "from_pretrained": "checkpoint.pretrained",

@@ -9,8 +9,7 @@ from lightning.pytorch import strategies
 import truefit
 from tests.attaching.test_attached_lightning import Plain, loader, make_trainer
 from tests.attaching.test_attached_transformers import classifier
-from truefit import ConfigError, Plan
-from truefit.attaching import attach
+from truefit import ConfigError, Plan, attach
 
 
 @pytest.mark.parametrize("thing", [object(), truefit.Trainer(), transformers.Trainer, Plain()], ids=lambda _: "")
@@ -110,5 +109,5 @@ def test_a_training_step_that_would_bypass_the_budget(tmp_path):
 @pytest.mark.slow
 def test_no_library_is_imported():
     libraries = {"transformers", "trl", "accelerate", "peft", "lightning", "pytorch_lightning"}
-    code = f"import sys; from truefit.attaching import attach; sys.exit(bool({libraries} & set(sys.modules)))"
+    code = f"import sys; from truefit import attach; sys.exit(bool({libraries} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -13,8 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from tests.support import mlp, points
-from truefit import Plan
-from truefit.attaching import attach
+from truefit import Plan, attach
 
 SPLIT = {"plan": Plan(micro_batch=12)}
 

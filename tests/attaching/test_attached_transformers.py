@@ -8,8 +8,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, Traine
 
 from tests.attaching import toys
 from tests.attaching.toys import arguments, assert_same, assert_same_run, run
-from truefit import Plan
-from truefit.attaching import attach
+from truefit import Plan, attach
 
 ACCUMULATED = "gradient accumulation"
 
