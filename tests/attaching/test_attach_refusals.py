@@ -51,6 +51,7 @@ def test_another_version(tmp_path, monkeypatch, version):
         ({"plan": Plan(precision="bf16")}, "precision='bf16'. Set the precision on the trainer"),
         ({"plan": Plan(replicas=2)}, "replicas=2"),
         ({"plan": Plan(exact=False)}, "exact=False"),
+        ({"plan": Plan(offload=("optimizer",))}, "offloading the optimizer"),
         ({"plan": 8}, "must be a truefit.Plan"),
         ({"memory": "plenty"}, "memory"),
     ],

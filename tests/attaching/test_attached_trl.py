@@ -39,12 +39,12 @@ def sft(folder, *, kind=None, model=None, adapter=False, rows=75, **options):
     )
 
 
-def dpo(folder, *, adapter=False, rows=43, **options):
+def dpo(folder, *, model=None, adapter=False, rows=43, **options):
     import trl
 
     columns = ("prompt", "chosen", "rejected")
     return trl.DPOTrainer(
-        toys.llama(),
+        model or toys.llama(),
         None if adapter else toys.llama(seed=1),
         arguments(folder, trl.DPOConfig, eval_strategy="epoch", **options),
         train_dataset=dataset(rows, 0, *columns),

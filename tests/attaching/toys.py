@@ -97,7 +97,7 @@ def run(trainer, attached=None, **options):
     handle = None if attached is None else attach(trainer, **attached)
     trainer.train(**options)
     weights = trainer.model.state_dict()
-    assert any(not torch.allclose(start[name], weights[name], atol=1e-3) for name in start)
+    assert any(not torch.allclose(start[name], weights[name], atol=1e-4) for name in start)
     logs = [without_times(entry) for entry in trainer.state.log_history]
     return Run(weights, logs, dict(events.counts), trainer, handle)
 

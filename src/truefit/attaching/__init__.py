@@ -1,5 +1,6 @@
 """`attach`: an Engine inside the training loop of transformers, TRL or Lightning, none of which is imported here."""
 
+from os import PathLike
 from typing import Any
 
 from truefit.attaching.attachment import Attachment
@@ -13,7 +14,13 @@ from truefit.core.plan import Plan
 __all__ = ["Attachment", "attach"]
 
 
-def attach(trainer: Any, *, memory: float | str | None = None, plan: Plan | None = None) -> Attachment:
+def attach(
+    trainer: Any,
+    *,
+    memory: float | str | None = None,
+    plan: Plan | None = None,
+    offload_dir: str | PathLike[str] | None = None,
+) -> Attachment:
     """Makes another library's trainer keep to a memory budget, and learn what it would if its batches fitted whole.
 
         trainer = transformers.Trainer(model, arguments, train_dataset=data)
@@ -26,12 +33,13 @@ def attach(trainer: Any, *, memory: float | str | None = None, plan: Plan | None
         trainer: a `transformers.Trainer` or a subclass, such as TRL's, or a Lightning `Trainer`.
         memory: for each process, in bytes or as text such as "8GB". The default is what is free.
         plan: how to run. The default is the fastest plan that fits, which is found at the first batch.
+        offload_dir: where activations and frozen weights wait, if a plan offloads them.
     """
     if derives_from(trainer, "Trainer", "transformers"):
         from_trl = derives_from(trainer, None, "trl")
-        return (TrlAttachment if from_trl else TransformersAttachment)(trainer, memory, plan)
+        return (TrlAttachment if from_trl else TransformersAttachment)(trainer, memory, plan, offload_dir)
     if derives_from(trainer, "Trainer", *LIGHTNING):
-        return LightningAttachment(trainer, memory, plan)
+        return LightningAttachment(trainer, memory, plan, offload_dir)
     kind = trainer if isinstance(trainer, type) else type(trainer)
     raise ConfigError(
         f"attach takes a Trainer of transformers, TRL or Lightning, not {'the class' if kind is trainer else 'a'} "

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from truefit.attaching.engine import HostedEngine
-from truefit.attaching.libraries import refuse, require_versions
+from truefit.attaching.engine import HostedEngine, Shared
+from truefit.attaching.libraries import derives_from, refuse, require_versions
 from truefit.attaching.peers import Peers, has_peers
 from truefit.attaching.step import Forward
-from truefit.core.arguments import parse_memory
+from truefit.checkpoint.pretrained import save_offloaded
+from truefit.core.arguments import folder_path, parse_memory
 from truefit.core.errors import ConfigError
 from truefit.core.outside import package_of
 from truefit.core.placement import device_of
@@ -44,6 +47,7 @@ class Job:
         holders: the trainer's objects whose attributes it may change, each with the names of those to leave alone.
         functions: the user's own, where no holder leads to them.
         contexts: they hold while the Engine runs, and no longer when the deferred calls are made.
+        shorten: as in a HostedStep. It counts only if no module is the user's own.
         scale: what the library's fp16 scaler will multiply the loss by.
         keeps_gradients: whether the library may still hold earlier ones.
         is_on_all_ranks: whether every rank is sure to have such a batch.
@@ -58,6 +62,7 @@ class Job:
     holders: Sequence[tuple[Any, Collection[str]]] = ()
     functions: Sequence[Any] = ()
     contexts: list[AbstractContextManager[Any]] = field(default_factory=list)
+    shorten: Callable[[Any], Any] | None = None
     scale: float = 1.0
     keeps_gradients: bool = False
     is_on_all_ranks: bool = True
@@ -80,12 +85,17 @@ class _Override:
 class Attachment:
     """An Engine's place in a trainer."""
 
-    def __init__(self, trainer: Any, memory: float | str | None, plan: Plan | None) -> None:
+    def __init__(
+        self, trainer: Any, memory: float | str | None, plan: Plan | None, offload_dir: str | PathLike[str] | None
+    ) -> None:
         self._trainer, self._memory, self._given = trainer, parse_memory(memory), plan and as_plan(plan)
         for name, way_out in _THE_LIBRARYS.items():
             if plan is not None and (value := getattr(as_plan(plan), name)) != getattr(Plan(), name):
                 refuse(f"a plan with {name}={value!r}", way_out)
+        if plan is not None and (kinds := sorted({"gradients", "optimizer"}.intersection(plan.offload))):
+            refuse(f"offloading the {kinds[0]}", 'The trainer steps by itself. Offload "weights" or "activations".')
         require_versions(trainer)
+        self._shared = Shared(None if offload_dir is None else folder_path("offload_dir", offload_dir))
         self._engines: dict[Hashable, tuple[list[Any], HostedEngine]] = {}
         self._changes: list[tuple[Any, str, Any, dict[str, Any]]] = []
 
@@ -106,10 +116,11 @@ class Attachment:
             if vars(owner).get(name) is value:  # or else it has been set again since
                 del vars(owner)[name]
                 vars(owner).update(before)
-        self._given, self._engines = self.plan, {}
+        self._shared.take_back()
+        self._given, self._engines, self._shared = self.plan, {}, Shared(self._shared.folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": {}}
+        return vars(self) | {"_engines": {}, "_shared": Shared(self._shared.folder)}
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         """Until `detach`."""
@@ -129,7 +140,7 @@ class Attachment:
         step = engine.hosted
         own = [module for module in modules if package_of(type(module)) not in _KEEP_ONLY_CACHES]
         step.holders = [*job.holders, *((module, _NOT_THE_STEPS) for module in own), (step.effects, ())]
-        step.functions = job.functions
+        step.functions, step.shorten = job.functions, None if own else job.shorten
         with ExitStack() as stack:
             if has_peers():
                 peers = Peers(step, device_of(modules[0]) or CPU)
@@ -137,6 +148,10 @@ class Attachment:
             for context in job.contexts:
                 stack.enter_context(context)
             result = engine.run(job.forward, job.batch, job.scale)
+        if engine.plan is not None and "weights" in engine.plan.offload:
+            for module in modules:
+                if derives_from(module, "PreTrainedModel", "transformers") and "save_pretrained" not in vars(module):
+                    self._set(module, "save_pretrained", partial(save_offloaded, module))
         while engine.calls:
             engine.calls.pop(0)()
         return result
@@ -156,6 +171,7 @@ class Attachment:
             job.optimizer,
             self._memory,
             _for_evaluation(self._given) if evaluates and self._given else self._given,
+            self._shared,
             evaluates=evaluates,
             steps=max(job.steps, 1),
             keeps_gradients=job.keeps_gradients,

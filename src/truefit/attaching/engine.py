@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truefit.attaching.handover import stand_in
 from truefit.attaching.step import Forward, Step
 from truefit.batches.batch import Batch
+from truefit.core.absent import Offloaded
 from truefit.core.errors import NonFiniteError
 from truefit.core.placement import device_of
 from truefit.core.plan import Plan
@@ -23,6 +26,9 @@ from truefit.engine.gradients import silence_hooks
 from truefit.engine.microbatch.method import Logs
 from truefit.engine.runner import Runner
 from truefit.integrations.lightning.stand_in import lent
+from truefit.offload.moving import move_in
+from truefit.offload.storage import Tier
+from truefit.planner.budget_guard import BudgetGuard
 from truefit.training.engine import Engine
 
 
@@ -36,6 +42,28 @@ class _Runner(Runner):
             super()._finish(*args, **kwargs)
 
 
+@dataclass
+class Shared:
+    """What the Engines of one trainer, for training and for evaluation, know of its offloaded weights.
+
+    Attributes:
+        sources: for a weight that has been loaded, the file that spares writing it when it is offloaded again.
+        resident: the weights that came in memory.
+        last: the Runner that has last put them where its plan has them.
+    """
+
+    folder: Path | None
+    tiers: dict[torch.device, Tier] = field(default_factory=dict)
+    sources: dict[Tensor, Any] = field(default_factory=dict)
+    resident: dict[Tensor, bool] = field(default_factory=dict)
+    last: Runner | None = None
+
+    def take_back(self) -> None:
+        for weight in (weight for weight, is_resident in self.resident.items() if is_resident):
+            move_in(weight)
+        self.last = None
+
+
 class HostedEngine(Engine):
     """It leaves `.grad` alone, and returns a loss from which the library goes backwards.
 
@@ -44,7 +72,7 @@ class HostedEngine(Engine):
         calls: the step's deferred calls, which the caller makes after each `run`.
     """
 
-    _runner_class = _Runner
+    _runner_class, _steps_itself = _Runner, False
 
     def __init__(
         self,
@@ -52,6 +80,7 @@ class HostedEngine(Engine):
         optimizer: Optimizer | None,
         memory: int | None,
         plan: Plan | None,
+        shared: Shared,
         *,
         evaluates: bool,
         steps: int,
@@ -59,7 +88,8 @@ class HostedEngine(Engine):
     ) -> None:
         """With `keeps_gradients`, the library still holds those of one batch while the next one's are computed."""
         self.hosted = Step(evaluates=evaluates)
-        super().__init__(model, self.hosted, optimizer=optimizer, memory=memory, plan=plan)
+        super().__init__(model, self.hosted, optimizer=optimizer, memory=memory, plan=plan, offload_dir=shared.folder)
+        self._shared, self._tiers = shared, shared.tiers
         self.calls: list[Callable[[], Any]] = []
         self._steps_ahead, self._needs_reserve = steps, keeps_gradients and memory is not None
         self._other_leaves = WeakIdKeyDictionary()  # beside the parameters, such as a temperature in a closure
@@ -104,6 +134,15 @@ class HostedEngine(Engine):
                 gradients[leaf] = leaf.grad
             leaf.grad = None
         return gradients
+
+    def _for_this_state(self) -> tuple[Runner, BudgetGuard]:
+        (runner, guard), shared = super()._for_this_state(), self._shared
+        if runner is not shared.last:
+            runner.offloading.unsettle()
+            runner.offloading.sources, shared.last = shared.sources, runner
+            for weight in self._task.model.parameters():
+                shared.resident.setdefault(weight, not isinstance(weight, Offloaded))
+        return runner, guard
 
     @contextmanager
     def _prepared(self, data: Any) -> Iterator[tuple[Runner, Batch]]:

@@ -10,7 +10,6 @@ from typing import Any
 from truefit.attaching.attachment import Attachment, Job
 from truefit.attaching.libraries import LIGHTNING, derives_from, refuse
 from truefit.attaching.step import Forward, deferred
-from truefit.core.plan import Plan
 from truefit.integrations.lightning.stand_in import lent
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN
 
@@ -20,8 +19,8 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 class LightningAttachment(Attachment):
     """It is no callback, so Lightning's checkpoints hold nothing of it."""
 
-    def __init__(self, trainer: Any, memory: float | str | None, plan: Plan | None) -> None:
-        super().__init__(trainer, memory, plan)
+    def __init__(self, trainer: Any, *options: Any) -> None:
+        super().__init__(trainer, *options)
         _refuse_strategy(trainer.strategy)
         if trainer.lightning_module is not None:
             _refuse_manual_optimization(trainer.lightning_module)

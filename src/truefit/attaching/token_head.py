@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from truefit.offload.operators import KERNELS
+
 _ROWS_ON_A_CPU, _ROWS_ELSEWHERE = 256, 1024
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _COLUMNS = 1 + len(_STATISTICS)
@@ -166,3 +168,5 @@ if not hasattr(torch.ops.truefit, "token_statistics"):
     )
     _LIBRARY.impl("token_statistics", _statistics, "CompositeExplicitAutograd")
     _LIBRARY.impl("token_gradients", _gradients, "CompositeExplicitAutograd")
+KERNELS[torch.ops.truefit.token_statistics.default] = _statistics
+KERNELS[torch.ops.truefit.token_gradients.default] = _gradients

@@ -12,23 +12,32 @@ from truefit.attaching.attachment import Attachment, Job
 from truefit.attaching.libraries import refuse
 from truefit.attaching.step import Forward, deferred
 from truefit.core import tree
-from truefit.core.plan import Plan
 from truefit.core.structure import forward_replaced
 from truefit.integrations.lightning.stand_in import lent
+from truefit.offload.tensor import OffloadedTensor
 
 _PLAIN_OR_DDP = "Use one process or DDP, or truefit.Trainer, which can shard a model."
 _NOT_THE_STEPS = ("train_dataset", "eval_dataset", "data_collator", "model_wrapped", "optimizer", "lr_scheduler")
 
 
 class TransformersAttachment(Attachment):
-    def __init__(self, trainer: Any, memory: float | str | None, plan: Plan | None) -> None:
-        super().__init__(trainer, memory, plan)
+    def __init__(self, trainer: Any, *options: Any) -> None:
+        super().__init__(trainer, *options)
         _refuse_unsupported(trainer)
         self._on_loss: Callable[..., Any] | None = None  # what takes the next call of `compute_loss`
         self._losses = 0
         self._override(trainer, "training_step", self._training_step)
         self._override(trainer, "compute_loss", self._compute_loss)
         self._override(trainer, "prediction_step", self._prediction_step)
+        self._override(trainer, "_save", self._save)
+
+    def _save(self, method: Callable[..., Any], output_dir: str | None = None, state_dict: Any = None) -> Any:
+        """A plain module's weights go to safetensors, which reads their memory."""
+        if state_dict is None and not hasattr(model := self._trainer.model, "save_pretrained"):
+            state_dict = {
+                name: t.loaded() if isinstance(t, OffloadedTensor) else t for name, t in model.state_dict().items()
+            }
+        return method(output_dir, state_dict=state_dict)
 
     def _training_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         losses = self._losses

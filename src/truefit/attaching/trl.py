@@ -20,6 +20,9 @@ from truefit.integrations.lightning.stand_in import lent
 
 _PAIRED = ("DPOTrainer", "RewardTrainer")
 
+_COLUMNS = ("input_ids", "labels", "attention_mask")
+_FEW_TOKENS = 8
+
 
 class TrlAttachment(TransformersAttachment):
     _has_chunked = False
@@ -84,11 +87,25 @@ class TrlAttachment(TransformersAttachment):
             return output.log_probs.sum()
 
         job = self._training_job(forward, inputs, ddp)
+        if {name for name, value in inputs.items() if isinstance(value, Tensor)} == set(_COLUMNS):
+            job.shorten = _last_tokens
         if job.scale != 1:
             tokens = inputs["labels"].ne(-100).sum() if items is None else items / trainer.accelerator.num_processes
             job.scale /= max(float(tokens), 1)
         sums.log_probs = through(ddp, lambda: self._run(job))
         return sums
+
+
+def _last_tokens(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The end of each row, where its labels are. The rows differ in length, and are padded as the batch's are."""
+    mask = inputs["attention_mask"]
+    lengths, places = mask.sum(1), torch.arange(min(_FEW_TOKENS, mask.shape[1]), device=mask.device)
+    if lengths.min() == mask.shape[1] or not mask[:, 0].all():
+        return inputs | {name: inputs[name][:, -len(places) :] for name in _COLUMNS}
+    kept = lengths.minimum(len(places) - torch.arange(len(mask), device=mask.device) % 4).clamp(min=1)
+    index = ((lengths - kept)[:, None] + places).clamp(0, mask.shape[1] - 1)
+    is_kept, padded = places < kept[:, None], lengths.argmin()
+    return inputs | {name: inputs[name].gather(1, index).where(is_kept, inputs[name][padded, -1]) for name in _COLUMNS}
 
 
 def _as_pairs(inputs: Mapping[str, Any]) -> dict[str, Any]:

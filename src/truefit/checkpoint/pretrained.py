@@ -42,7 +42,7 @@ def from_pretrained(cls: Any, name_or_folder: str | os.PathLike[str], **kwargs: 
     model = found[0] if isinstance(found, tuple) else found
     for tensor in chain(model.buffers(), (p for p in model.parameters() if not is_worth_offloading(p))):
         move_in(tensor)
-    model.save_pretrained = partial(_save_pretrained, model)
+    model.save_pretrained = partial(save_offloaded, model)
     return found
 
 
@@ -99,7 +99,7 @@ class _Slice:
         return tensor if index is ... else tensor[index]
 
 
-def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+def save_offloaded(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
     save, state = partial(type(model).save_pretrained, model, save_directory, *args), kwargs.get("state_dict")
     state = dict(model.state_dict() if state is None else state)
     folder = Path(save_directory)

@@ -41,7 +41,7 @@ class Offloading:
     def __init__(self, task: Task, parameters: Iterable[Tensor], optimizer: Optimizer, tier: Tier) -> None:
         self._task, self._parameters, self._optimizer, self.tier = task, list(parameters), optimizer, tier
         self._kinds: tuple[str, ...] | None = None
-        self._sources: dict[Tensor, OffloadedTensor] = {}  # of weights that have been loaded from their files
+        self.sources: dict[Tensor, OffloadedTensor] = {}  # of weights that have been loaded from their files
         self.only_frozen, self.activations = False, Activations(tier)
 
     def require_possible(self, plan: Plan) -> None:
@@ -64,7 +64,7 @@ class Offloading:
 
     def source_of(self, weight: Tensor) -> SourceFile | None:
         """The file that a weight is read from, or has been loaded from."""
-        stored = self._sources.get(weight, weight)
+        stored = self.sources.get(weight, weight)
         return stored.backing.source if isinstance(stored, Offloaded) else None
 
     def settle(self, kinds: tuple[str, ...], *, loads: bool = True) -> None:
@@ -83,7 +83,7 @@ class Offloading:
             weight.backing.tier = self.tier
             if loads:
                 if weight.backing.source:
-                    self._sources[weight] = weight.detach().clone()  # type: ignore[assignment]
+                    self.sources[weight] = weight.detach().clone()  # type: ignore[assignment]
                 move_in(weight)
         self.tier.release()
 
@@ -92,7 +92,7 @@ class Offloading:
         if not all(isinstance(weight, OffloadedTensor) or can_move_out(weight) for weight in weights):
             gc.collect()  # what is left of a probe may still refer to them
         for weight in weights:
-            move_out(weight, self.tier, self._sources.pop(weight, None))
+            move_out(weight, self.tier, self.sources.pop(weight, None))
 
     def unsettle(self) -> None:
         self._kinds = None

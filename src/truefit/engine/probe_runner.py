@@ -52,6 +52,8 @@ class ProbeRunner(Runner):
             if self.splitter.calls is not None:
                 self._find_calls(batch, size)
                 return self.splitter
+            if self.splitter.shortens:
+                return self.splitter
             self.splitter.check_if_due(batch, batch.split(size), self.gradients)
             if self.plan.check_rows == 1:  # what can be seen in single rows
                 pair = batch.take(slice(2))
@@ -60,6 +62,8 @@ class ProbeRunner(Runner):
 
     def can_trim(self, batch: Batch) -> bool:
         """Whether the batch has padding, and the check passes without it. It may also be refused."""
+        if self.splitter.shortens:
+            return True
         with self._for_a_trial():
             return self._trimmer.micro_batches(batch, self.gradients, 1.0, due=True) is not None
 

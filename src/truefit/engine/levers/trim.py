@@ -93,15 +93,20 @@ class Trimmer:
         # A model may change its ways beyond some length, as rotary embeddings that stretch do.
         wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
         if due or wider:
-            if not self._check(batch, padding, gradients, scale, in_full=wider):
+            checks: list[tuple[Batch, Gradients | None, bool]] = [(batch, gradients, wider)]
+            if self._splitter.shortens:  # then the loss alone shows what a new width changes
+                checks = [(self._splitter.for_checks(batch), gradients, True)] * due + [(batch, None, True)] * wider
+            if not all(self._check(rows, padding, compared, scale, in_full=full) for rows, compared, full in checks):
                 return None
             self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
         self._splitter.compare_at_size(batch, size)
         return padding.micro_batches(batch, size)
 
-    def _check(self, batch: Batch, padding: Padding, gradients: Gradients, scale: float, *, in_full: bool) -> bool:
+    def _check(
+        self, batch: Batch, padding: Padding, gradients: Gradients | None, scale: float, *, in_full: bool
+    ) -> bool:
         try:
-            for sample in self._samples(batch, padding):
+            for sample in self._samples(batch, padding, 2 if gradients is None else 3):
                 sample = sample if in_full else padding.trimmed(sample, spare=_SPARE)
                 if check(self._splitter.method, sample, 1, gradients, scale, padding.trimmed):
                     self._splitter.checks += 1
@@ -115,9 +120,9 @@ class Trimmer:
         self._splitter.check_if_due(batch, batch.split(self._plan.micro_batch), gradients, scale)
         raise cannot_trim(f"it changes the update: {cause.partition(', so the model')[0]}")
 
-    def _samples(self, batch: Batch, padding: Padding) -> Iterator[Batch]:
+    def _samples(self, batch: Batch, padding: Padding, most: int) -> Iterator[Batch]:
         """A few rows that have padding in every sequence, from the middle lengths on."""
-        lengths, count = padding.lengths(batch), min(self._plan.check_rows or 3, 3)
+        lengths, count = padding.lengths(batch), min(self._plan.check_rows or most, most)
         padded = [row for row in range(batch.rows) if all(own[row] < width for width, own in lengths.items())]
         padded.sort(key=lambda row: sum(own[row] for own in lengths.values()))
         # A model that strides over positions loses the last one of an odd length.

@@ -9,6 +9,7 @@ import torch
 from truefit.batches.batch import Batch
 from truefit.core.errors import TruefitError, Unsplittable, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
+from truefit.core.outside import HostedStep
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
@@ -77,6 +78,15 @@ class Splitter:
         return self._methods[0]
 
     @property
+    def shortens(self) -> bool:
+        """Whether checks run on a few tokens of each row."""
+        return isinstance(step := self._objective.task.step, HostedStep) and step.shorten is not None
+
+    def for_checks(self, batch: Batch) -> Batch:
+        step: Any = self._objective.task.step
+        return Batch(step.shorten(batch.data), batch.rows, is_borrowed=batch.is_borrowed) if self.shortens else batch
+
+    @property
     def way(self) -> str:
         """How batches are split, and why no faster way is taken."""
         noise = "" if self.draws_alike else ", with other dropout masks and noise than a plain loop draws"
@@ -112,7 +122,7 @@ class Splitter:
         if not self._is_alone and any(module.training for module in batch_norms(model)):
             return  # replicas join its statistics, or else the Watch refuses it
         if (batch := mesh.whole(batch)).graph_sizes is None:
-            samples = self._samples(batch, rows)
+            samples = self._samples(self.for_checks(batch), rows)
             masks, together = training and self._gives_masks, not self._is_alone
             try:
                 self._proof = prove(self.method, samples, training=training, needs_masks=masks, together=together)
@@ -198,7 +208,10 @@ class Splitter:
 
     def compare_at_size(self, batch: Batch, size: int) -> None:
         if self._proof is not None and batch.rows > self._compared_rows:
-            check_at_size(self.method, self._proof, self._objective.mesh.whole(batch), size, self._room)
+            size = max(size, batch.rows // 2) if self.shortens else size
+            check_at_size(
+                self.method, self._proof, self.for_checks(self._objective.mesh.whole(batch)), size, self._room
+            )
             self._compared_rows = batch.rows
 
     @property
@@ -220,7 +233,7 @@ class Splitter:
         self._due |= (single and not self._single_checked) or (uneven and not self._uneven_checked)
         if not self._due:
             return
-        batch = self.method.objective.mesh.whole(batch)
+        batch = self.for_checks(self.method.objective.mesh.whole(batch))
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
