@@ -18,7 +18,7 @@ _REDUCTIONS = ("sum", "linalg_vector_norm", "all", "any", "amax", "amin")
 _PRODUCTS = (aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm.out, aten.addmm_.default)
 
 
-def is_large(tensor: Tensor) -> bool:
+def is_large(tensor: Any) -> bool:
     """Whether it stretches over too much of its storage to read that at once, as even a column may."""
     return isinstance(tensor, Offloaded) and tensor.backing.count > WHOLE and reach_of(tensor) > WHOLE
 
@@ -87,40 +87,30 @@ def _product(op: Any, given: dict[str, Any]) -> Any:
     shape, beta, alpha = (len(left), right.shape[1]), given.get("beta", 0), given.get("alpha", 1)
     if left.shape[1] != len(right) or left.dtype != right.dtype or (out is not None and out.shape != shape):
         return NotImplemented
+    if sum(map(is_large, (left, right, out))) != 1 or (isinstance(out, Offloaded) and not is_large(out)):
+        return NotImplemented
     if out is None:
         out = torch.empty(shape, dtype=left.dtype, device=left.device)
-    bias = given["self"].expand(shape) if is_added else out
-    if isinstance(out, Offloaded) and not (is_large(left) or is_large(right)):
-        for dim, start, length in tiles_of(out):
-            factors = (left[start : start + length], right) if dim == 0 else (left, right[:, start : start + length])
-            tile = torch.addmm(bias.narrow(dim, start, length), *factors, beta=beta, alpha=alpha) if beta else None
-            out.narrow(dim, start, length).copy_(torch.mm(*factors).mul_(alpha) if tile is None else tile)
-        return out
-    if isinstance(out, Offloaded) or is_large(left) == is_large(right):
-        return NotImplemented
-    if is_large(left):
-        _multiply(out.T, bias.T, right.T, left.T, beta, alpha)
-    else:
-        _multiply(out, bias, left, right, beta, alpha)
+    for rows, columns, part in _parts(left, right, out):
+        part = part if alpha == 1 else part.mul_(alpha)
+        out[rows, columns].copy_(part.add_(given["self"].expand(shape)[rows, columns], alpha=beta) if beta else part)
     return out
 
 
-def _multiply(out: Tensor, bias: Tensor, left: Tensor, large: Tensor, beta: Any, alpha: Any) -> None:
-    total = None
+def _parts(left: Tensor, right: Tensor, out: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Of the product, each with its place. One of the three is large."""
+    large, whole, total = next(filter(is_large, (left, right, out))), slice(None), None
     for dim, start, length in tiles_of(large):
-        tile = large.narrow(dim, start, length)
-        if dim == 1:
-            columns = slice(start, start + length)
-            torch.addmm(bias[:, columns], left, tile, beta=beta, alpha=alpha, out=out[:, columns])
-        elif total is None:  # 16-bit products add up in float32
-            total = torch.addmm(bias, left[:, :length], tile, beta=beta, alpha=alpha)
-            total = total.to(torch.promote_types(total.dtype, torch.float32))
-        elif total.dtype == left.dtype:
-            torch.addmm(total, left[:, start : start + length], tile, alpha=alpha, out=total)
-        else:
-            total.add_(torch.mm(left[:, start : start + length], tile), alpha=alpha)
+        tile = slice(start, start + length)
+        if dim == 0 and large is not right:
+            yield tile, whole, torch.mm(left[tile], right)
+        elif dim == 1 and large is not left:
+            yield whole, tile, torch.mm(left, right[:, tile])
+        else:  # 16-bit products add up in float32
+            part = torch.mm(left[:, tile], right[tile])
+            total = part.to(torch.promote_types(part.dtype, torch.float32)) if total is None else total.add_(part)
     if total is not None:
-        out.copy_(total)
+        yield whole, whole, total
 
 
 def _rows(table: Offloaded, indices: Tensor) -> Any:

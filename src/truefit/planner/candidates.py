@@ -23,6 +23,7 @@ from truefit.planner.probes import trial
 
 SECOND_FORWARD = 4 / 3
 _MOST_RECOMPUTE_TRACES = 4
+_WORTH_A_TRACE = 1 / 16  # of the blocks, which is 2% of an update
 
 
 class Candidates:
@@ -175,6 +176,8 @@ class Candidates:
             if high - low <= 1:
                 break
             count = min(max(low + math.ceil(self._share_between(over, under) * (high - low)), low + 1), high - 1)
+            if high - count < _WORTH_A_TRACE * self._blocks:
+                break
             option = self.option(replace(shape, recompute=count))
             if option.fits:
                 high, under = count, option

@@ -21,6 +21,8 @@ from truefit.core.plan import Plan
 from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
 from truefit.engine.levers.lever import Lever
 from truefit.memory.trace import Trace
+from truefit.offload.storage import WHOLE
+from truefit.offload.tiles import tiles_of
 from truefit.task import Task
 
 _NARROWEST, _FEWEST_MULTIPLICATIONS = 64, 2**25  # below either, oneDNN's start costs more than it saves
@@ -38,7 +40,7 @@ _compiled: set[tuple[Shape, Shape, Shape]] = set()  # like oneDNN's own cache, o
 
 class OneDnn(Lever):
     name = "onednn"
-    takes_memory, probed = True, False
+    takes_memory, works_offloaded, probed = True, True, False
 
     def prepare(self) -> None:
         self._products = Products(self.task.model)
@@ -80,7 +82,8 @@ class Products:
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding | nn.Conv1d))
         weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.ndim in (2, 3)]
         self._weights = [w for w in weights if min(w.shape[-2:]) >= _NARROWEST and w.dtype == torch.float32]
-        self.shapes = frozenset(_shape(*w.shape[-2:]) for w in self._weights if torch_private.has_onednn_linear())
+        sides = (side for weight in self._weights for side in (weight.shape[-2:], *_tile_sides(weight)))
+        self.shapes = frozenset(_shape(*side) for side in sides if torch_private.has_onednn_linear())
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -169,6 +172,12 @@ def _padded(matrix: Tensor, dim: int) -> Tensor:
     result.narrow(dim, 0, count)[None].copy_(matrix)  # with two dimensions, torch would transpose on one thread
     result.narrow(dim, count, extra).zero_()
     return result
+
+
+def _tile_sides(weight: Tensor) -> set[Shape]:
+    """Of the parts in which it would be used if it were offloaded."""
+    tiles = tiles_of(weight) if weight.ndim == 2 and weight.numel() > WHOLE else ()
+    return {(length, weight.shape[1 - dim]) for dim, _, length in tiles}
 
 
 def _shape(*sides: int) -> Shape:
