@@ -1,9 +1,10 @@
 """Snapshots of what running a model can change, so that it can be put back."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -31,6 +32,7 @@ from truefit.core.torch_private import (
 
 _BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
 _MOST_ITEMS = 1024
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _FEW_ELEMENTS = 2**14  # buffers up to this size are joined to be compared
 
 
@@ -169,13 +171,15 @@ class Snapshot:
         recorder: randomness.Recorder | None = None,
     ) -> None:
         """`weights` keeps what each is bound to. Logs are put back in the first `logs` of `outside`, or in all."""
-        own = (pair for module in modules if weights for pair in module.named_parameters(recurse=False))
+        own = [pair for module in modules for pair in module.named_parameters(recurse=False)] if weights else []
         self._weights = [binding(name, weight) for name, weight in own if _is_strided(weight) and not is_absent(weight)]
         self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
         self._tables = [
-            (table, dict(table)) for module in (modules if attributes else ()) for table in own_tables(module)
+            (table, dict(table) if table else _NOTHING)
+            for module in (modules if attributes else ())
+            for table in own_tables(module)
         ]
 
     @classmethod

@@ -5,6 +5,7 @@ import math
 import operator
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
@@ -22,6 +23,7 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MODULE_TABLES = tuple(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
+_DICTS = frozenset((dict, OrderedDict))
 # About half the operators of a pass. Their result is always their argument's memory, so who watches memory skips them.
 PURE_VIEWS = frozenset(
     getattr(torch.ops.aten, name).default for name in ("detach", "view", "t", "expand", "permute", "unsqueeze")
@@ -37,7 +39,8 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 def own_tables(module: nn.Module) -> list[dict[Any, Any]]:
     """The module's live tables of hooks, children, parameters and buffers."""
-    return [table for name in _MODULE_TABLES if isinstance(table := vars(module).get(name), dict)]
+    tables = list(map(vars(module).get, _MODULE_TABLES))
+    return tables if _DICTS.issuperset(map(type, tables)) else [t for t in tables if isinstance(t, dict)]  # type: ignore[return-value]
 
 
 def module_hooks(module: nn.Module) -> list[Any]:
@@ -266,6 +269,8 @@ def total_norm(tensors: list[Tensor]) -> float:
     if not tensors:
         return 0.0
     norms = torch._foreach_norm(tensors)
+    if norms[0].is_cpu:
+        return math.hypot(*map(Tensor.item, norms))
     try:
         stacked = torch.stack(norms)
     except RuntimeError:  # on several devices

@@ -16,6 +16,7 @@ from truefit.core import torch_private
 from truefit.core.errors import ConfigError
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
 
+_NO_NODE = frozenset([None])
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -61,8 +62,10 @@ class Gradients:
                     self.parameters[f"param_groups[{number}][{position}]"] = parameter
         self._known = set(map(id, self.parameters.values()))
         self._own: dict[Tensor, _Earlier] = {}
-        # Held weakly, since a step may make leaves of its own in each pass, as for a gradient penalty.
-        self._others, self._wide = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # Held weakly, since a step may make leaves of its own in each pass, as for a gradient penalty. Most updates
+        # have none, so each is a plain, empty dict until it has an entry.
+        self._others: Any = {}
+        self._wide: Any = {}
         self._numbers, self._first_node = itertools.count(1), 0
         self._silenced: ExitStack | None = None
         self._shows_earlier = False
@@ -75,7 +78,7 @@ class Gradients:
         """
         outer = self._own, self._others, self._first_node
         self._own = {p: _Earlier(name, p.grad) for name, p in self.parameters.items()} if parameters else {}
-        self._others, self._first_node = WeakIdKeyDictionary(), torch_private.next_node_number()
+        self._others, self._first_node = {}, torch_private.next_node_number()
         for parameter in self._own:
             parameter.grad = None
         is_done = False
@@ -124,6 +127,7 @@ class Gradients:
         for leaf in leaves if self._mesh.size == 1 else ():
             if id(leaf) not in self._known and leaf not in self._others:
                 name = f"tensor {next(self._numbers)} outside the model, of shape {tuple(leaf.shape)}"
+                self._others = self._others or WeakIdKeyDictionary()
                 self._others[leaf], leaf.grad = _Earlier(name, leaf.grad), None
                 if self._shows_earlier:
                     self._others[leaf].show(leaf)
@@ -151,8 +155,7 @@ class Gradients:
         return _gradients_of({name: p for name, p in self.parameters.items() if self._mesh.counts(p)})
 
     def clear(self) -> None:
-        self._wide.clear()
-        self._shows_earlier = False
+        self._wide, self._shows_earlier = {}, False
         for _, earlier in self._earlier():
             earlier.take_back()
         for leaf in self._all():
@@ -171,6 +174,7 @@ class Gradients:
                 if leaf in self._wide:
                     self._wide[leaf] += leaf.grad
                 else:
+                    self._wide = self._wide or WeakIdKeyDictionary()
                     self._wide[leaf] = leaf.grad.float()
                 leaf.grad = None
 
@@ -192,12 +196,14 @@ class Gradients:
 
     def norm(self) -> float:
         """Of all parameters' gradients together, with one wait for the device."""
-        own = torch_private.total_norm([_values(gradient) for gradient in self.named(once=True).values()])
+        leaves = self.parameters.values()
+        gradients = [p.grad for p in (leaves if self._mesh.size == 1 else filter(self._mesh.counts, leaves))]
+        own = torch_private.total_norm([_values(g) if g.is_sparse else g for g in gradients if g is not None])
         return math.hypot(*self._mesh.gather(own))
 
     def first_not_finite(self, norm: float) -> str | None:
         """A `norm` that is not finite shows a NaN or an infinity, or has just overflowed."""
-        others = _gradients_of(self.others())
+        others = _gradients_of(self.others()) if self._others else {}
         if math.isfinite(norm + torch_private.total_norm(list(map(_values, others.values()))) if others else norm):
             return None
         found = next((name for name, g in (self.named() | others).items() if not _values(g).isfinite().all()), None)
@@ -213,8 +219,8 @@ class Gradients:
     def _all(self) -> Iterable[Tensor]:
         return [*self.parameters.values(), *self._others] if self._others else self.parameters.values()
 
-    def _earlier(self) -> list[tuple[Tensor, _Earlier]]:
-        return [*self._own.items(), *(self._others.items() if self._others else ())]
+    def _earlier(self) -> Iterable[tuple[Tensor, _Earlier]]:
+        return [*self._own.items(), *self._others.items()] if self._others else self._own.items()
 
 
 def silence_hooks(leaves: Iterable[Tensor], stack: ExitStack) -> None:
@@ -238,12 +244,11 @@ def parameters_under(tensor: Tensor) -> set[Tensor]:
 
 
 def nodes_under(*tensors: Tensor) -> set[Any]:
-    seen, stack = set[Any](), list[Any](tensor.grad_fn for tensor in tensors)
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            for child, _ in node.next_functions:
-                stack.append(child)
+    seen: set[Any] = set()
+    level = {tensor.grad_fn for tensor in tensors}
+    while level := level - seen - _NO_NODE:
+        seen |= level
+        level = {child for node in level for child, _ in node.next_functions}  # type: ignore[union-attr]
     return seen
 
 

@@ -283,7 +283,8 @@ class Runner:
     @contextmanager
     def _undone_on_failure(self, batch: Batch) -> Iterator[Snapshot]:
         start = self._snapshot(batch)
-        self.gradients.include(start.leaves())
+        if start.outside:
+            self.gradients.include(start.leaves())
         self.gradients.clear()
         try:
             yield start

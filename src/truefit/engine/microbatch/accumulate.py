@@ -324,8 +324,9 @@ def _common_factor(used: Weights, true: Weights, formula: Formula) -> float | No
     if not used:
         return 1.0
     weights = [*used.values(), *(true.get(index, torch.zeros_like(weight)) for index, weight in used.items())]
-    estimates, targets = torch.cat([weight.flatten() for weight in on_host(weights)]).chunk(2)
-    largest = estimates.abs().argmax()
-    factor = float(targets[largest] / estimates[largest]) if estimates[largest] else 1.0
-    epsilon = min(torch.finfo(formula.inputs[index].value.dtype).eps for index in used)
-    return factor if torch.allclose(estimates * factor, targets, rtol=4 * epsilon + 1e-15, atol=0) else None
+    numbers = [number for weight in on_host(weights) for number in weight.flatten().tolist()]
+    pairs = list(zip(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], strict=True))
+    estimate, target = max(pairs, key=lambda pair: abs(pair[0]))
+    factor = target / estimate if estimate else 1.0
+    allowed = 4 * min(torch.finfo(formula.inputs[index].value.dtype).eps for index in used) + 1e-15
+    return factor if all(math.isclose(a * factor, b, rel_tol=allowed) for a, b in pairs) else None

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from truefit.core.devices import for_float64
 
@@ -80,6 +80,11 @@ def plain_name(function: Any) -> tuple[str, bool]:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         return getattr(function.__self__, "__name__", ""), False
+    return _plain_name(name)
+
+
+@cache
+def _plain_name(name: str) -> tuple[str, bool]:
     if name in _IN_PLACE_OPERATORS:
         return name.strip("_").removeprefix("i"), True
     in_place = name.endswith("_") and not name.endswith("__")
@@ -143,6 +148,31 @@ def is_elementwise(name: str) -> bool:
     return name in _ELEMENTWISE or _is_pointwise(name)
 
 
+def carried_on(name: str, args: tuple[Any, ...], marked: list[tuple[Tensor, Any]], result: Any) -> Rows | None:
+    """The result's mark in the usual case: a linear layer or an elementwise function, on unmixed rows that are first."""
+    if type(result) is not Tensor or not _works_on_each_row(name):
+        return None
+    shape, picked, learned = result.shape, False, False
+    for tensor, mark in marked:
+        if type(mark) is not Rows or mark.layout is not Layout.FIRST or mark.mixed or tensor.ndim != len(shape):
+            return None
+        if not shape or tensor.shape[0] != shape[0] or (name == "linear" and (len(shape) < 2 or marked[1:])):
+            return None
+        picked, learned = picked or mark.picked, learned or mark.learned
+    if name == "linear" and not (args and args[0] is marked[0][0]):
+        return None
+    if result.requires_grad:
+        return Rows(Layout.FIRST, None, picked, True)
+    learned = learned or any(isinstance(argument, nn.Parameter) for argument in args)
+    return Rows(Layout.FIRST, None, picked, learned and result.is_floating_point())
+
+
+@cache
+def _works_on_each_row(name: str) -> bool:
+    has_a_rule = name in _ALONG or name == "where" or any(loss.__name__ == name for loss in _loss_defaults())
+    return name == "linear" or (_is_pointwise(name) and not has_a_rule)
+
+
 def follow(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sources: list[tuple[Tensor, Rows]], result: Tensor
 ) -> tuple[Layout, bool]:
@@ -186,11 +216,9 @@ def follow(
 
 def loss_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments by name, if the function is one of torch's losses."""
-    if (signature := _loss_signatures().get(function)) is None:
+    if (defaults := _loss_defaults().get(function)) is None:
         return None
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    arguments = bound.arguments
+    arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     average, reduce = arguments.pop("size_average", None), arguments.pop("reduce", None)
     if average is not None or reduce is not None:
         arguments["reduction"] = "none" if reduce is False else "sum" if average is False else "mean"
@@ -206,9 +234,9 @@ def denominator(function: Callable[..., Tensor], arguments: dict[str, Any]) -> f
         ignored = -100 if arguments["ignore_index"] is None else arguments["ignore_index"]
         if weight is None and function in (F.cross_entropy, F.nll_loss) and for_float64(target.device).type != "cpu":
             return (target != ignored).sum(dtype=torch.float64)
-        kept = target[target != ignored]
         if weight is None:
-            return len(kept)
+            return int(torch.count_nonzero(target != ignored))
+        kept = target[target != ignored]
         total = float(weight.detach().cpu().double()[kept.cpu().long()].sum())
         # Smoothing gives a loss to targets whose class weighs nothing, and their mean is then infinite.
         return None if total == 0 and len(kept) and arguments.get("label_smoothing") else total
@@ -219,9 +247,9 @@ def denominator(function: Callable[..., Tensor], arguments: dict[str, Any]) -> f
 
 
 @cache
-def _loss_signatures() -> dict[Any, inspect.Signature]:
-    signatures = {f: inspect.signature(f) for f in vars(F).values() if inspect.isfunction(f)}
-    return {f: signature for f, signature in signatures.items() if "reduction" in signature.parameters}
+def _loss_defaults() -> dict[Any, dict[str, Any]]:
+    found = {f: inspect.signature(f).parameters for f in vars(F).values() if inspect.isfunction(f)}
+    return {f: {name: each.default for name, each in own.items()} for f, own in found.items() if "reduction" in own}
 
 
 @cache

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,7 +100,9 @@ class CallLog:
             raise NewWrite
         result = call()
         if name == "register_hook":
-            self._note(site, [cell.cell_contents for cell in getattr(args[1], "__closure__", None) or ()], None)
+            for cell in getattr(args[1], "__closure__", None) or ():
+                with suppress(ValueError):  # a variable that is set later
+                    self._note(site, [cell.cell_contents], None)
         elif type(result) is Tensor and result.is_floating_point() and not result.is_nested:
             self.numbers[site, "with a gradient" if result.requires_grad else "without"] = shape = result.shape
             self._note(site, (*args, *kwargs.values()), shape)

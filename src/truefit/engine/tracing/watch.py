@@ -160,7 +160,7 @@ class Watch(TorchFunctionMode):
         return mark.node if mark else Given(value)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {**(kwargs or {}), **torch_private.dropped_arguments(function)}
+        kwargs = (kwargs or {}) | torch_private.dropped_arguments(function)
         return self.log.run(function, args, kwargs, partial(self._call, function, args, kwargs))
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -168,7 +168,8 @@ class Watch(TorchFunctionMode):
         if name == "backward":
             self._escape = f"{_here(name)} makes a backward pass of its own"
         read = args[:1] if name in rules.READS_ONE else () if name in rules.READS_NONE else (*args, *kwargs.values())
-        marked = [(tensor, mark) for tensor in _tensors(read) if (mark := self._read(tensor)) is not None]
+        known = self._marks
+        marked = [(t, mark) for t in _tensors(read) if id(t) in known and (mark := self._read(t)) is not None]
         if not marked:
             return function(*args, **kwargs)
         if name in _ESCAPES or getattr(function, "__name__", "") in _ESCAPES:
@@ -183,6 +184,9 @@ class Watch(TorchFunctionMode):
         if name == "batch_norm":
             self._refuse_batch_statistics(args, kwargs)
         result = function(*args, **kwargs)
+        if not in_place and self._graph_sizes is None and (carried := rules.carried_on(name, args, marked, result)):
+            self._mark(result, carried)
+            return result
         if name in _SIZES and getattr(marked[0][1], "picked", False):
             self._measured(marked[0][0])
         elif name.startswith("unique") and not self._inside_model():
