@@ -68,10 +68,8 @@ def main():
     folder = options.folder.resolve()
     print("The disk writes {:.0f} MB/s and reads {:.0f} MB/s.".format(*disk_rates(folder)))
     for job, (tokens, offload) in JOBS.items():
-        resident, (offloaded, files) = (
-            engine_for(options.model, job, (), folder)[0],
-            engine_for(options.model, job, offload, folder),
-        )
+        resident, _ = engine_for(options.model, job, (), folder)
+        offloaded, files = engine_for(options.model, job, offload, folder)
         rows = torch.randint(1000, (tokens // 256, 256))
 
         def seconds(engine, rows=rows):
@@ -88,9 +86,7 @@ def main():
                 drop_from_the_cache(folder, *files)
             times[side].append(seconds(resident if side == "resident" else offloaded))
         best, warm, cold = map(min, times.values())
-        print(
-            f"{job}, {tokens} tokens: {best:.1f} s in memory; offloaded {best / warm:.2f}x warm, {best / cold:.2f}x cold"
-        )
+        print(f"{job}, {tokens} tokens: {best:.1f} s in memory; {best / warm:.2f}x warm, {best / cold:.2f}x cold")
 
 
 if __name__ == "__main__":

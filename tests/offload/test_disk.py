@@ -68,7 +68,8 @@ def test_a_disk_that_fills_leaves_the_last_checkpoint_whole(monkeypatch, tmp_pat
         fit(task_of(), PLAN, callbacks=[Fills()], **options)
     monkeypatch.undo()
     expected, losses = plain_loop(task_of(), 2)
-    assert fit(task := task_of(), PLAN, **options).losses == losses
+    task = task_of()
+    assert fit(task, PLAN, **options).losses == losses
     assert_same_state(task.model, expected)
 
 
@@ -94,7 +95,8 @@ def test_a_kill_between_two_tensors_of_a_step_resumes_to_the_same_bits(tmp_path)
         assert exit_code(start(lambda count=count: killed_at(count))) == -signal.SIGKILL
     assert list(tmp_path.glob("checkpoints/step-*")) and not list(tmp_path.glob("*offload*"))
     expected, losses = plain_loop(task_of(), 3)
-    assert fit(task := task_of(), PLAN, **options).losses == losses
+    task = task_of()
+    assert fit(task, PLAN, **options).losses == losses
     assert_same_state(task.model, expected)
 
 

@@ -149,7 +149,7 @@ def is_elementwise(name: str) -> bool:
 
 
 def carried_on(name: str, args: tuple[Any, ...], marked: list[tuple[Tensor, Any]], result: Any) -> Rows | None:
-    """The result's mark in the usual case: a linear layer or an elementwise function, on unmixed rows that are first."""
+    """The result's mark in the usual case: a linear layer or an elementwise function of unmixed, leading rows."""
     if type(result) is not Tensor or not _works_on_each_row(name):
         return None
     shape, picked, learned = result.shape, False, False
