@@ -33,6 +33,7 @@ class Candidates:
         options: those of the last search.
         levers: the names of those that every candidate has on.
         offload: what every candidate offloads.
+        may_be_unchecked: whether single rows will do where two do not fit for the check.
         failed: the names of those that are not to be tried again.
         too_large: plans that ran out of memory, whatever the forecast says.
         refusal: why training batches cannot be split, once that is known.
@@ -45,6 +46,7 @@ class Candidates:
         self.levers, self.failed, self.too_large = set[str](), set[str](), set[Plan]()
         self.refusal: Unsplittable | None = None
         self.offload: tuple[str, ...] = ()
+        self.may_be_unchecked = True
         self.way, self.method_known, self.has_logs = "", False, False
         self._blocks = len(find_blocks(runner.task.model))
         self._heaps = (None, "pooled", "lean") if heap.is_adjustable(runner.device) else (None,)
@@ -53,7 +55,8 @@ class Candidates:
         while True:
             self.options.clear()
             best = self._best_of(list(self._shapes(unchecked=False)))
-            best = best or self._best_of(list(self._shapes(unchecked=True)))
+            if best is None and self.may_be_unchecked:
+                best = self._best_of(list(self._shapes(unchecked=True)))
             if self.method_known or batch is None or best is None or not self.splits_training(best.plan):
                 return best
             self.learn_method(batch, self.smallest_split())
@@ -172,6 +175,8 @@ class Candidates:
     def _fewest_blocks(self, shape: Plan) -> Option:
         low, high = 0, self._blocks
         over, under = self.option(shape), self.option(replace(shape, recompute=True))
+        if over.footprint is None and "weights" in shape.offload:  # few blocks could be spared, at a slow probe each
+            return under
         for _ in range(_MOST_RECOMPUTE_TRACES):
             if high - low <= 1:
                 break

@@ -31,6 +31,7 @@ from truefit.planner.probes import Prober, Traces
 # Fitted to the workloads of the benchmarks. No budget depends on them where the heap can be capped.
 _HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_SPLIT, _MOST_HOLES = 0.24, 0.045, 0.21, 3
 _GPU_HOLES = 0.1
+_SEEN_SHARE = 0.9  # of a first probe of a large model. The rest is its graph, and the buffers of its kernels
 MARGIN_SHARE, MARGIN = 0.02, 12_000_000
 _PAGE = 4096
 
@@ -304,8 +305,10 @@ class Forecast:
 
     def _room(self) -> float:
         heap.release(self._device)
-        unseen = self.offloadable.in_a_pass(("weights",)) if self.offloadable.offloaded_weights() else 0
-        return (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device) - unseen
+        room = (self.budget - MARGIN) / (1 + MARGIN_SHARE) - gauge.used(self._device)
+        if self.offloadable.offloaded_weights():
+            return (room - self.offloadable.in_a_pass(("weights",))) * _SEEN_SHARE
+        return room
 
     def _expected(self, batch_shape: BatchShape, probed: str) -> float:
         """What one row of a new BatchShape may take, from those of smaller ones. Attention grows with the square."""

@@ -57,45 +57,44 @@ class Planner:
         return Choice(plan, self._reason(best) + way, self.forecast.budget, best.footprint, considered)
 
     def _with_least_offloaded(self, bench: Bench | None) -> Option | None:
-        """Where nothing fits, it leaves the candidates with all offloaded that is worth it."""
-        forecast, choices = self.forecast, self.forecast.offloadable.choices()
-        failed, unchecked = -math.inf, None
+        """An unchecked split comes last. Where nothing fits, the candidates are left with all that is worth it out."""
+        forecast, choices, failed = self.forecast, self.forecast.offloadable.choices(), -math.inf
+        self.candidates.may_be_unchecked = False
         for kinds in choices:
             loads = "weights" not in kinds and forecast.offloadable.offloaded_weights() > _ROOM_TO_PROBE
-            floor = forecast.floor(kinds) + _ROOM_TO_PROBE * loads
-            is_hopeless = floor > forecast.budget or forecast.offloadable.saving(kinds) <= failed
-            if is_hopeless and len(choices) > 1:
-                continue
-            best = self._search(bench, kinds)
-            if bench and (best is None or best.plan.check_rows == 1 or self._waits_for_the_tier(best)):
-                other = self._search_with_activations(bench, kinds)
-                best = other if _merit(other) > _merit(best) else best and self._search(bench, kinds)
-            if best is not None and best.plan.check_rows != 1:
-                return best
-            failed, unchecked = forecast.offloadable.saving(kinds), unchecked or best
-        if unchecked is not None:
-            return self._search(bench, unchecked.plan.offload)
-        self.candidates.offload = max(choices, key=len)
-        forecast.settle(self.candidates.offload)
-        return None
+            floor, saving = forecast.floor(kinds) + _ROOM_TO_PROBE * loads, forecast.offloadable.saving(kinds)
+            if len(choices) == 1 or (floor <= forecast.budget and saving > failed):
+                if best := self._with_or_without_activations(bench, kinds):
+                    return best
+                failed = saving
+        self.candidates.may_be_unchecked, most = True, max(choices, key=len)
+        best = self._with_or_without_activations(bench, most)
+        self.candidates.offload = best.plan.offload if best else most
+        return best
+
+    def _with_or_without_activations(self, bench: Bench | None, kinds: tuple[str, ...]) -> Option | None:
+        best, failed = self._search(bench, kinds), self.candidates.failed
+        if bench is None or "activations" in failed or (best and not self._waits_for_the_tier(best)):
+            return best
+        try:
+            other = self._search(bench, (*kinds, "activations"))
+        except PlanError:  # the model has run without that, so it is the cause
+            other = None
+            failed.add("activations")
+        return other if best is None or (other and other.seconds < best.seconds) else self._search(bench, kinds)
 
     def _search(self, bench: Bench | None, kinds: tuple[str, ...]) -> Option | None:
+        """Where even the weights do not fit, probes are slow, and it starts with all levers that save memory."""
         candidates = self.candidates
         self.forecast.settle(kinds)
         candidates.offload = kinds
-        best = candidates.search(bench.batch if bench else None)
-        for lever in LEVERS:
-            if bench and lever.saves_memory and lever.name not in candidates.levers and self._may_try(lever, bench):
-                best = self._searched_with(lever, bench, best)
-        return best
-
-    def _search_with_activations(self, bench: Bench, kinds: tuple[str, ...]) -> Option | None:
-        if "activations" not in self.candidates.failed:
-            try:
-                return self._search(bench, (*kinds, "activations"))
-            except PlanError:  # the model has run without that, so it is the cause
-                self.candidates.failed.add("activations")
-        return None
+        untried = [each for each in LEVERS if each.saves_memory and each.name not in candidates.levers]
+        best = None if untried and "weights" in kinds else candidates.search(bench.batch if bench else None)
+        searched = not untried or "weights" not in kinds
+        for lever in untried:
+            if bench and self._may_try(lever, bench):
+                best, searched = self._searched_with(lever, bench, best, keep="weights" in kinds), True
+        return best if searched else candidates.search(bench.batch if bench else None)
 
     def _waits_for_the_tier(self, option: Option) -> bool:
         """Weights are read for each micro-batch, so few large ones with offloaded activations may be faster."""
@@ -107,12 +106,16 @@ class Planner:
         is_possible = lever.works_offloaded or not self.candidates.offload
         return is_possible and lever.name not in self.candidates.failed and lever.suits(bench)
 
-    def _searched_with(self, lever: type[Lever], bench: Bench, best: Option | None) -> Option | None:
-        """The best plan with a lever that changes what fits, if that gains or alone fits with its split checked."""
+    def _searched_with(
+        self, lever: type[Lever], bench: Bench, best: Option | None, *, keep: bool = False
+    ) -> Option | None:
+        """The best plan with a lever that changes what fits, if that gains or alone fits.
+
+        With `keep` it stays on though nothing fits, unless it fails.
+        """
         candidates = self.candidates
-        if best is None or (lever.saves_memory and best.plan.check_rows == 1):
-            found = bench.search_with(lever.name)
-            if found and (best is None or found.plan.check_rows != 1):
+        if best is None:
+            if (found := bench.search_with(lever.name)) or (keep and lever.name not in candidates.failed):
                 return found
         elif found := lever.propose(bench, best):
             if found.seconds != (estimate := candidates.option(found.plan).seconds):
@@ -228,7 +231,3 @@ class Planner:
         refusal = candidates.refusal
         whole = f" Batches stay whole, since {refusal.cause}." if refusal and best.plan.exact else ""
         return f"A plain loop would take {need}; this is the fastest plan that fits.{whole}"
-
-
-def _merit(option: Option | None) -> tuple[bool, bool, float]:
-    return option is not None, option is not None and option.plan.check_rows != 1, -option.seconds if option else 0
