@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import truefit
+from truefit.checkpoint.pretrained import source_files
 
 JOBS = {  # tokens in an update, and what is offloaded
     "LoRA": (1024, ("weights",)),
@@ -50,7 +51,7 @@ def disk_rates(folder, size=2**30):
 
 def engine_for(name, job, offload, folder):
     model = truefit.from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32).train()
-    files = {p.backing.source.path.resolve().parent for p in model.parameters() if hasattr(p, "backing")}
+    files = {file.path.resolve().parent for file in source_files(model)}
     torch.manual_seed(0)
     if job == "LoRA":
         truefit.adapters.add(model, "lora", truefit.adapters.LoRA(rank=8))

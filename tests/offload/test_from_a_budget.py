@@ -26,7 +26,7 @@ def deep_task():
     [
         (420e6, ()),
         (200e6, ("optimizer",)),
-        (100e6, ("gradients", "optimizer")),
+        (100e6, ("weights", "optimizer")),
         (10e6, ("weights", "gradients", "optimizer")),
     ],
 )

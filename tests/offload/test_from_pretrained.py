@@ -74,7 +74,8 @@ def test_it_is_the_model_that_transformers_loads_and_saves(name, dtype, tmp_path
     folder = saved(tmp_path / "base", name)
     model, expected = lazy(folder, dtype=dtype), loaded(folder, dtype=dtype)
     assert (type(model), model.dtype, model.training) == (type(expected), expected.dtype, False)
-    assert isinstance(model.get_input_embeddings().weight, Offloaded) and values(model) == values(expected)
+    assert all(isinstance(weight, Offloaded) for weight in model.parameters() if weight.ndim > 1)
+    assert values(model) == values(expected)
     assert len(list(model.parameters())) == len(list(expected.parameters()))
     prompt = torch.tensor([[5, 9, 2]])
     assert torch.equal(model.generate(prompt, max_new_tokens=3), expected.generate(prompt, max_new_tokens=3))
@@ -119,7 +120,7 @@ def test_pefts_lora_trains_and_saves(base, tmp_path):
 
     def wrapped(model):
         torch.manual_seed(1)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["o_proj"]))
 
     expected, losses = plain_loop(task_of(wrapped(loaded(base))))
     model = wrapped(lazy(base))

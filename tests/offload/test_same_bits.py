@@ -153,14 +153,19 @@ class Awkward(nn.Module):
         self.convolution = nn.utils.parametrizations.spectral_norm(nn.Conv1d(8, 8, 3, padding=1))
         self.recurrence = nn.LSTM(8, 8, batch_first=True)
         self.first, self.head = nn.Linear(8, 8), nn.Linear(8, 8)
-        self.head.weight = self.first.weight
+        self.head.weight, self.filter = self.first.weight, nn.Parameter(torch.randn(5, 2))
         self.head.weight.register_hook(lambda gradient: gradient * 0.5)
 
     def forward(self, x):
         hidden = self.block(self.block(self.first(self.table((x.abs() * 2).long().clamp(max=8)))))
         hidden = self.recurrence(self.convolution(hidden.mT).mT)[0].tanh()
         hidden.data.mul_(0.9)  # after autograd has saved it
-        return self.head(hidden.mean(1)) @ self.block.linear1.weight[:3].T + self.first.weight.tolist()[0][0]
+        spectrum = torch.fft.rfft(hidden.mean(1)) * torch.view_as_complex(self.filter)
+        hidden = torch.view_as_real(spectrum).flatten(1)[:, :8]
+        kept, self.head.weight.data = self.head.weight.data, self.head.weight.data.sign()
+        output = self.head(hidden).tanh()
+        self.head.weight.data, hidden.data = kept, hidden.data.sign()
+        return output @ self.block.linear1.weight[:3].T + self.first.weight.tolist()[0][0]
 
 
 @pytest.mark.parametrize("kinds", [("weights",), KINDS], ids="+".join)
@@ -215,6 +220,30 @@ def test_in_the_users_own_loop_with_its_own_accumulation(kinds, own_step):
         with torch.inference_mode():
             states.append([model.eval()(x), *(tensor.tolist() for tensor in model.state_dict().values())])
     assert torch.equal(states[0][0], states[1][0]) and states[0][1:] == states[1][1:]
+
+
+@pytest.mark.parametrize("hold", ["one flat buffer", "a hook", "a wider dtype"])
+def test_gradients_that_the_user_has_arranged(hold):
+    x, y = map(torch.stack, zip(*points(32, dtype=torch.bfloat16), strict=True))
+    models = [mlp(dtype=torch.bfloat16) for _ in range(2)]
+    for model, plan in zip(models, (None, Plan(offload=KINDS)), strict=True):
+        weight, held = model[0].weight, []
+        if hold == "one flat buffer":
+            held.append(torch.zeros(64, dtype=torch.bfloat16))
+            weight.grad = held[0][:32].view(8, 4)
+        elif hold == "a hook":
+            weight.register_post_accumulate_grad_hook(lambda p, held=held: held.append(p.grad))
+        else:
+            weight.grad_dtype = torch.float32
+        engine = Engine(model, loss=F.cross_entropy, plan=plan)
+        for _ in range(3):
+            engine.backward((x, y)) if plan else F.cross_entropy(model(x), y).backward()
+            with torch.no_grad():
+                for gradient in held:
+                    gradient.mul_(0.5)
+                weight.sub_(weight.grad)
+    assert models[0][0].weight.tolist() == models[1][0].weight.tolist()
+    assert models[0][0].weight.grad.dtype == models[1][0].weight.grad.dtype
 
 
 def test_verify_compares_with_weights_in_memory_and_can_fail(monkeypatch):

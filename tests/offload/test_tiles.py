@@ -6,11 +6,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import assert_trains_like_plain_loop, make_task, sequences, token_loss
-from truefit import Plan
+from truefit import Plan, TruefitWarning
 from truefit.core.absent import Offloaded
 from truefit.offload.moving import offloaded
 from truefit.offload.scratch import Scratch
@@ -77,19 +77,39 @@ def test_an_operator(name, reads, tmp_path):
     torch.testing.assert_close(loaded, (function(plain), plain), rtol=1e-12, atol=1e-12)
 
 
-def test_what_reads_memory_directly_gets_the_values_or_an_error(tmp_path):
+def test_what_reads_memory_directly_gets_the_values(tmp_path):
     stored = nn.Parameter(offloaded(random(70, 30), Tier(torch.device("cpu"), tmp_path)))
     torch.save({"weight": stored}, file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], random(70, 30))
-    with pytest.raises(RuntimeError):
-        save_file({"weight": stored.detach()}, tmp_path / "file")
     with pytest.raises(ValueError, match="read-only"):
         stored.detach().numpy()[0] = 1
-    (plain := torch.empty(0, dtype=torch.float64)).data = stored.data
+    with pytest.warns(TruefitWarning, match="stays in memory"):
+        (plain := torch.empty(0, dtype=torch.float64)).data = stored.data
     plain += 1
     assert torch.equal(plain, random(70, 30) + 1) and torch.equal(stored, plain)
     with pytest.raises(IndexError):
         F.embedding(torch.tensor([70]), stored)
+
+
+DIRECT = {
+    "dlpack": lambda w, _: torch.from_dlpack(w).mul_(2),
+    "apply_": lambda w, _: w.apply_(lambda value: value + 1),
+    "shared": lambda w, _: w.share_memory_().add_(1),
+    "shallow copy": lambda w, _: copy.copy(w).mul_(2),
+    "set_ from it": lambda w, _: w.new_empty(0).set_(w).mul_(2),
+    "set_ on it": lambda w, _: w.set_(random(2, 3)).mul_(2),
+    "safetensors": lambda w, file: save_file({"w": w}, file) or load_file(file)["w"],
+    "conjugate": lambda w, _: torch.view_as_complex(w).conj() * (1 + 2j),
+    "float8": lambda w, _: w.to(torch.float8_e4m3fn).double(),
+    "joined": lambda w, _: (torch.cat([torch.stack([w, w * 1]), torch.stack([w, w.clone().neg_()])], 1), w.add_(1)),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_other_ways_to_its_memory(name, tmp_path):
+    plain, stored = random(7, 2), offloaded(random(7, 2), Tier(torch.device("cpu"), tmp_path))
+    found, expected = ((DIRECT[name](each, tmp_path / "file"), each) for each in (stored, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 class Tied(nn.Module):

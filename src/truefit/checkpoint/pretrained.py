@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,7 +21,6 @@ from truefit.offload.moving import is_worth_offloading, move_in
 from truefit.offload.storage import Storage, Tier
 from truefit.offload.tensor import wrap
 
-Model = TypeVar("Model")
 _PLACE_THEMSELVES = ("device_map", "quantization_config", "tp_plan", "gguf_file")
 
 
@@ -42,14 +41,15 @@ def from_pretrained(cls: Any, name_or_folder: str | os.PathLike[str], **kwargs: 
     model = found[0] if isinstance(found, tuple) else found
     for tensor in chain(model.buffers(), (p for p in model.parameters() if not is_worth_offloading(p))):
         move_in(tensor)
-    model.save_pretrained = partial(save_offloaded, model)
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            module.save_pretrained = partial(save_offloaded, module)
     return found
 
 
 def source_files(model: nn.Module) -> list[SourceFile]:
     """Those that its weights are read from now."""
-    files = (p.backing.source for p in model.parameters() if isinstance(p, Offloaded))
-    return list(dict.fromkeys(filter(None, files)))
+    return list(dict.fromkeys(f for p in model.parameters() if isinstance(p, Offloaded) for f in p.backing.sources))
 
 
 @contextmanager

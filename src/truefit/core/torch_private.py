@@ -182,16 +182,20 @@ def without_memory(
     return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
 
 
-def before_data_is_assigned(memory_for: Callable[[Tensor, Tensor], Tensor | None]) -> torch.library.Library:
+def give_memory(tensor: Tensor, plain: Tensor) -> None:
+    """To one that was made without, for the code that goes to its memory with no operator."""
+    with function_modes_off(), torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        Tensor.set_(tensor, plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())
+
+
+def before_data_is_assigned(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
     """While the result lives, a subclass that becomes another tensor's `.data` can first be given real memory."""
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def check(tensor: Tensor, data: Tensor) -> bool:
         with modes_off():
-            memory = memory_for(tensor, data)
-        with function_modes_off(), torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            if memory is not None:
-                data.set_(memory.untyped_storage(), memory.storage_offset(), memory.shape, memory.stride())
+            prepare(tensor, data)
+        with function_modes_off(), torch._C._DisableTorchDispatch():
             return op(tensor, data)
 
     library = torch.library.Library("aten", "IMPL")

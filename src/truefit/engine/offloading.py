@@ -2,9 +2,9 @@
 
 import gc
 import math
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from truefit.core.protocols import roots_of
 from truefit.engine.activation_checkpoint import ActivationCheckpointing
 from truefit.memory import gauge
 from truefit.offload.activations import Activations
-from truefit.offload.blocks import SourceFile
 from truefit.offload.moving import can_move_out, is_worth_offloading, move_in, move_out, offloaded
 from truefit.offload.optimizer import NewStateOffloaded, needs_all_at_once, state_of
 from truefit.offload.storage import Tier
@@ -62,10 +61,9 @@ class Offloading:
         """Those that "weights" stands for."""
         return [w for w in weights_to_offload(self._task) if not (self.only_frozen and w.requires_grad)]
 
-    def source_of(self, weight: Tensor) -> SourceFile | None:
-        """The file that a weight is read from, or has been loaded from."""
-        stored = self.sources.get(weight, weight)
-        return stored.backing.source if isinstance(stored, Offloaded) else None
+    def has_a_source(self, weight: Tensor) -> bool:
+        """Whether it is read from a file of the user's, or has been loaded from one."""
+        return weight in self.sources or (isinstance(weight, Offloaded) and bool(weight.backing.sources))
 
     def settle(self, kinds: tuple[str, ...], *, loads: bool = True) -> None:
         """What is to be offloaded leaves first, and so makes room. Unless it `loads`, nothing comes back."""
@@ -82,7 +80,7 @@ class Offloading:
         for weight in (weight for weight in staying if isinstance(weight, OffloadedTensor)):
             weight.backing.tier = self.tier
             if loads:
-                if weight.backing.source:
+                if weight.backing.sources:
                     self.sources[weight] = weight.detach().clone()  # type: ignore[assignment]
                 move_in(weight)
         self.tier.release()
@@ -107,7 +105,10 @@ class Offloading:
                     with torch_private.modes_off(), torch.enable_grad():
                         node = get_gradient_edge(parameter).node
                     # On the node, so it follows the user's hooks and is not silenced with them.
-                    stack.callback(_remove, node.register_hook(partial(self._offload_gradient, parameter)), node)
+                    gradient = _Gradient(parameter, self.tier)
+                    stack.callback(id, node)  # which keeps it alive, or autograd would make another
+                    stack.enter_context(node.register_prehook(gradient.note_whether_new))
+                    stack.enter_context(node.register_hook(gradient.offload))
             self.activations = Activations(self.tier)
             if "activations" in kinds:
                 stack.enter_context(self.activations.offloaded())
@@ -129,12 +130,26 @@ class Offloading:
             elif loads:
                 move_in(tensor)
 
-    def _offload_gradient(self, parameter: Tensor, *_: Any) -> None:
+
+class _Gradient:
+    """One that the user has a hold on stays in memory, where their changes to it count."""
+
+    def __init__(self, parameter: Tensor, tier: Tier) -> None:
+        self._parameter, self._tier, self._is_new = parameter, tier, False
+
+    def note_whether_new(self, *_: Any) -> None:
         with torch_private.function_modes_off():
-            gradient = parameter.grad
-            if type(gradient) is Tensor and is_worth_offloading(gradient) and not gradient.requires_grad:
-                parameter.grad = stored = offloaded(gradient, self.tier)
-                stored.backing.is_gradient = True
+            self._is_new = self._parameter.grad is None
+
+    def offload(self, *_: Any) -> None:
+        with torch_private.function_modes_off():
+            parameter, gradient = self._parameter, self._parameter.grad
+            if self._is_new and type(gradient) is Tensor and is_worth_offloading(gradient) and gradient.is_leaf:
+                parameter.grad = stored = offloaded(gradient, self._tier)
+                stored.backing.is_gradient, plain = True, weakref.ref(gradient)
+                del gradient
+                if (kept := plain()) is not None:
+                    parameter.grad = kept
 
 
 def all_weights(task: Task) -> list[Tensor]:
@@ -166,8 +181,3 @@ def weights_lent(task: Task, tier: Tier, memory: int | None, plan: Plan | None) 
         tier.release()
         for weight in resident:
             move_in(weight)
-
-
-def _remove(hook: Any, node: Any) -> None:
-    """It is given the node to keep that alive, or autograd would make another for each pass."""
-    hook.remove()

@@ -17,10 +17,13 @@ from truefit.offload.storage import Tier
 
 
 class Saved:
-    """A tensor that only the backward pass will need. `alias` is its own, and has no memory while it is away."""
+    """A tensor that the backward pass will need. `alias` has no memory while it is away.
 
-    def __init__(self, alias: Tensor) -> None:
-        self.alias, self.version = alias, torch_private.version(alias)
+    Autograd keeps an operator's input itself, and so follows `.data = ...`. So does this, while `is_original`.
+    """
+
+    def __init__(self, alias: Tensor, *, is_original: bool = False) -> None:
+        self.alias, self.version, self.is_original = alias, torch_private.version(alias), is_original
         self._away: tuple[_Away, int, torch.Size, tuple[int, ...]] | None = None
 
     def leave_for(self, away: "_Away") -> None:
@@ -83,8 +86,8 @@ class Activations:
                 'Activations cannot be offloaded under torch.func\'s grad, vjp or jacrev. Leave "activations" out.'
             ) from error
 
-    def add(self, alias: Tensor) -> Saved:
-        saved = Saved(alias)
+    def add(self, alias: Tensor, *, is_original: bool = False) -> Saved:
+        saved = Saved(alias, is_original=is_original)
         movable = is_dense(alias) and alias.device == self._tier.device and not (alias.is_conj() or alias.is_neg())
         if movable and alias.ndim and alias.numel() and not alias.is_quantized:
             self._waiting.append(weakref.ref(saved))
@@ -93,11 +96,13 @@ class Activations:
     def send_away(self) -> None:
         with torch_private.modes_off():
             by_memory: dict[int, list[Saved]] = {}
-            for saved in filter(None, (reference() for reference in self._waiting)):
+            waiting = list(filter(None, (reference() for reference in self._waiting)))
+            _let_go_of_originals(waiting)
+            for saved in waiting:
                 by_memory.setdefault(id(saved.alias.untyped_storage()), []).append(saved)
             self._waiting = []
             for users in by_memory.values():
-                if torch_private.memory_users(users[0].alias) > len(users):
+                if any(saved.is_original for saved in users) or torch_private.memory_users(users[0].alias) > len(users):
                     self._waiting += map(weakref.ref, users)
                 else:
                     self._send(users)
@@ -118,7 +123,20 @@ class Activations:
         self.send_away()
         with torch_private.modes_off():
             is_weight = any(isinstance(each, nn.Parameter) for each in (tensor, torch_private.view_base(tensor)))
-            return Saved(tensor.detach()) if is_weight else self.add(tensor.detach())
+            node = tensor.grad_fn
+            if node is not None and torch_private.node_number(node) == torch_private.next_node_number() - 1:
+                return self.add(tensor.detach())  # the result of the operator that saves it, which would be a cycle
+            return Saved(tensor) if is_weight else self.add(tensor, is_original=True)
+
+
+def _let_go_of_originals(waiting: list[Saved]) -> None:
+    """Of those that nothing else refers to, which shows in their dying."""
+    originals = [(saved, weakref.ref(saved.alias)) for saved in waiting if saved.is_original]
+    for saved, _ in originals:
+        saved.alias = saved.alias.detach()
+    for saved, reference in originals:
+        original = reference()
+        saved.alias, saved.is_original = saved.alias if original is None else original, original is not None
 
 
 def _unpack(saved: Any) -> Tensor:

@@ -23,9 +23,9 @@ _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
 class Block:
-    """Positions count elements. `source` is the user's file that its values come from, if there is one."""
+    """Positions count elements. `sources` are the user's files that its values come from."""
 
-    source: "SourceFile | None" = None
+    sources: tuple["SourceFile", ...] = ()
 
     def read(self, start: int, out: Tensor) -> None:
         """Fills a flat tensor of any dtype, on any device."""
@@ -134,7 +134,7 @@ class SourceFile(File):
 class FileBlock(Block):
     def __init__(self, file: File, offset: int, dtype: torch.dtype) -> None:
         self.file, self._offset, self.dtype = file, offset, dtype
-        self.source = file if isinstance(file, SourceFile) else None
+        self.sources = (file,) if isinstance(file, SourceFile) else ()
 
     def read(self, start: int, out: Tensor) -> None:
         if out.is_cpu and out.dtype == self.dtype:

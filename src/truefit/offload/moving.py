@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from truefit.core import torch_private
 from truefit.core.absent import is_absent
 from truefit.core.state import is_dense
-from truefit.offload.blocks import Block, Zeros
-from truefit.offload.operators import view_in
+from truefit.offload.blocks import Zeros
+from truefit.offload.derived import PlusProduct
+from truefit.offload.operators import in_memory
 from truefit.offload.storage import TILE, WHOLE, Storage, Tier
 from truefit.offload.tensor import OffloadedTensor, wrap
 
@@ -57,8 +58,8 @@ def move_out(tensor: Tensor, tier: Tier, earlier: OffloadedTensor | None = None)
 
 def move_in(tensor: Tensor) -> None:
     if isinstance(tensor, OffloadedTensor):
-        with torch_private.modes_off(), torch.inference_mode(False):
-            values = view_in(tensor.backing.keep_in_memory(), 0, tensor)  # which its other views go on sharing
+        with torch_private.modes_off():
+            values = in_memory(tensor)  # which its other views go on sharing
         if tensor.is_leaf and torch_private.can_swap(tensor):
             _become(tensor, values)
 
@@ -75,24 +76,10 @@ def _become(tensor: Tensor, values: Tensor) -> None:
     with torch_private.modes_off(), torch.inference_mode(False):
         other = nn.Parameter(values, trained) if is_parameter else values.detach().requires_grad_(trained)
     vars(other).update({name: value for name, value in vars(tensor).items() if name not in ("backing", "_is_param")})
+    if tensor.grad_dtype != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
     torch_private.swap(tensor, other)
     tensor.grad = gradient
-
-
-class PlusProduct(Block):
-    """A matrix plus the product of two thin ones, worked out as it is read."""
-
-    def __init__(self, matrix: OffloadedTensor, left: Tensor, right: Tensor, scale: float) -> None:
-        self._matrix, self._left, self._right = matrix.detach().clone(), left.detach().clone(), right.detach().clone()
-        self._scale, self.source = scale, matrix.backing.source
-
-    def read(self, start: int, out: Tensor) -> None:
-        width = self._matrix.shape[1]
-        for part in out.split(TILE):
-            rows = slice(start // width, -(-(start + len(part)) // width))
-            values = (self._matrix[rows] + self._left[rows] @ self._right * self._scale).to(self._matrix.dtype)
-            part.copy_(values.flatten()[start % width :][: len(part)])
-            start += len(part)
 
 
 def add_product(matrix: OffloadedTensor, left: Tensor, right: Tensor, scale: float) -> None:

@@ -1,5 +1,6 @@
 """Running any operator on offloaded tensors. They are read, torch's own kernel runs, and what it wrote goes back."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from truefit.core import torch_private, tree
 from truefit.core.absent import Offloaded
 from truefit.core.errors import PlanError
 from truefit.offload import tiles
+from truefit.offload.derived import Joined
 from truefit.offload.storage import WHOLE, Storage
 
 aten = torch.ops.aten
@@ -23,6 +25,7 @@ _READ_NO_VALUES = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_l
 _BLANKS = ("empty_like", "zeros_like", "new_empty", "new_empty_strided", "new_zeros")
 _OVERWRITE = ("copy_", "zero_", "fill_")
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
+_MOST_RUNS = 1024  # of each part of a joined tensor, at a read each
 _ALIGNMENT = 64  # elements. A kernel may round differently at another alignment
 
 
@@ -34,6 +37,10 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return kernel(*args, **kwargs)
     if isinstance(first, Offloaded) and (result := _without_reading(op, name, first, args[1:], kwargs)) is not None:
         return result
+    if name == "set_":
+        return op(*tree.map_tensors(lambda t: in_memory(t) if isinstance(t, Offloaded) else t, args), **kwargs)
+    if op in (aten.cat.default, aten.stack.default) and (result := _joined(op, args, kwargs)) is not None:
+        return result
     if name.startswith(("_foreach_", "_fused_")) and isinstance(first, list) and len(first) > 1:
         return _one_by_one(op, args, kwargs)
     own = [tensor for tensor in tree.tensors((args, kwargs)) if isinstance(tensor, Offloaded)]
@@ -41,6 +48,12 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if large is not None and (result := tiles.run(op, name, large, args, kwargs)) is not NotImplemented:
         return result
     return _in_memory(op, name, own, args, kwargs)
+
+
+def in_memory(tensor: Offloaded) -> Tensor:
+    """A plain view of it. Its storage stays in memory from now on: the exact way out where there is no other."""
+    with torch.inference_mode(False):
+        return view_in(tensor.backing.keep_in_memory(), 0, tensor)
 
 
 def form_of(tensor: Tensor) -> Tensor:
@@ -52,11 +65,14 @@ def form_of(tensor: Tensor) -> Tensor:
 
 def _without_reading(op: Any, name: str, tensor: Offloaded, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op.is_view or name in _UNDECLARED_VIEWS:
-        return tree.map_tensors(lambda form: tensor.on(tensor.backing, form), op(form_of(tensor), *args, **kwargs))
+        forms = op(form_of(tensor), *args, **kwargs)
+        if any(form.is_complex() or form.is_neg() for form in tree.tensors(forms)):  # a sign would be only in the view
+            return op(in_memory(tensor), *args, **kwargs)
+        return tree.map_tensors(lambda form: tensor.on(tensor.backing, form), forms)
     if name == "detach_":
         return tensor
     if torch.Tag.inplace_view in op.tags:
-        raise PlanError(f'{name} cannot reshape an offloaded tensor in place. Leave "weights" out of offload.')
+        raise PlanError(f"{name} cannot reshape an offloaded tensor in place. Assign the result to its .data.")
     device = torch.empty(0, device=kwargs["device"]).device if kwargs.get("device") else tensor.device
     if name in _READ_NO_VALUES or name.startswith("new_"):
         if name in _BLANKS and device == tensor.device:
@@ -68,7 +84,7 @@ def _without_reading(op: Any, name: str, tensor: Offloaded, args: tuple[Any, ...
         form = op(form_of(tensor), *args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
         if device.type == "meta":
             return form
-        if form.stride() == tensor.stride() and form.is_floating_point():
+        if form.stride() == tensor.stride() and form.is_floating_point() and form.itemsize > 1:
             return tensor.on(tensor.backing.copy(form.dtype, device), form)
     source = args[0] if name == "copy_" and isinstance(args[0], Offloaded) else None
     is_alike = source is not None and (source.shape, source.stride()) == (tensor.shape, tensor.stride())
@@ -76,6 +92,19 @@ def _without_reading(op: Any, name: str, tensor: Offloaded, args: tuple[Any, ...
         tensor.backing.adopt(source.backing)
         return tensor
     return None
+
+
+def _joined(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """transformers joins the experts of a layer as it loads them."""
+    parts, dim = args[0], (*args[1:], kwargs.get("dim", 0))[0]
+    if not all(isinstance(part, Offloaded) and _is_whole(part) and part.is_contiguous() for part in parts):
+        return None
+    form, first = op([form_of(part) for part in parts], dim), parts[0]
+    runs = math.prod(form.shape[: dim % form.ndim])
+    if runs > _MOST_RUNS or not form.is_contiguous() or any(part.dtype != form.dtype for part in parts):
+        return None
+    block = Joined([part.backing.copy(part.dtype, part.device) for part in parts], runs)
+    return first.on(Storage(block, form.numel(), form.dtype, first.device, first.backing.tier), form)
 
 
 def _is_whole(tensor: Offloaded) -> bool:
@@ -128,7 +157,7 @@ def _in_memory(op: Any, name: str, own: list[Offloaded], args: tuple[Any, ...], 
         args, kwargs = tree.map_tensors(lambda tensor: views.get(id(tensor), tensor), (args, kwargs))
         result = op(*args, **kwargs)
     if any(views[id(tensor)].shape != tensor.shape for tensor in written):
-        raise PlanError(f'{name} cannot resize an offloaded tensor. Leave "weights" out of offload.')
+        raise PlanError(f"{name} cannot resize an offloaded tensor. Assign the result to its .data.")
     for backing in changed:
         backing.write(*loaded[backing])
     originals = {id(views[id(tensor)]): tensor for tensor in written}

@@ -147,9 +147,13 @@ class Storage:
         return storage
 
     @property
-    def source(self) -> SourceFile | None:
-        """The user's file that it is read from, if there is one."""
-        return self._shared.source
+    def sources(self) -> tuple[SourceFile, ...]:
+        """The user's files that it is read from."""
+        return self._shared.sources
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._is_borrowed
 
     def keep_in_memory(self) -> Tensor:
         """From now on it borrows the memory of the flat tensor that this returns."""

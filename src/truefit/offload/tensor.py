@@ -11,9 +11,18 @@ from torch import Tensor, nn
 
 from truefit.core import torch_private
 from truefit.core.absent import Offloaded
+from truefit.core.errors import warn
 from truefit.offload import matrices, operators
 from truefit.offload.blocks import Zeros
 from truefit.offload.storage import WHOLE, Storage
+
+
+def _loading(method: Any) -> Any:
+    def call(tensor: "OffloadedTensor", *args: Any, **kwargs: Any) -> Any:
+        tensor.with_memory()
+        return method(tensor, *args, **kwargs)
+
+    return call
 
 
 class OffloadedTensor(Offloaded):
@@ -49,7 +58,29 @@ class OffloadedTensor(Offloaded):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.backing = value.backing
 
-    # These would read its memory with no operator.
+    def with_memory(self) -> Tensor:
+        """Loads it for good, and returns a plain view of it."""
+        if not self.backing.is_in_memory and self.backing.count > WHOLE:
+            warn("Code that reads a tensor's memory directly has loaded an offloaded one, which then stays in memory.")
+        with torch_private.modes_off():
+            torch_private.give_memory(self, plain := operators.in_memory(self))
+        return plain
+
+    # These would go to its memory with no operator.
+    untyped_storage, apply_, map_, map2_, __dlpack__ = map(
+        _loading, (Tensor.untyped_storage, Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+    )
+
+    def set_(self, *source: Any, **options: Any) -> Tensor:
+        is_tensor = len(source) == 1 and isinstance(source[0], Tensor)
+        self.data = source[0] if is_tensor else self.new_empty(0).set_(*source, **options)
+        return self
+
+    def __copy__(self) -> Tensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     def tolist(self) -> Any:
         return self.loaded().tolist()
 
@@ -59,7 +90,9 @@ class OffloadedTensor(Offloaded):
         return array
 
     def data_ptr(self) -> int:
-        """No address, but libraries compare it to find tied weights."""
+        """Libraries compare it to find tied weights. Unless it has memory, it is no address."""
+        if self.backing.is_in_memory:
+            return self.with_memory().data_ptr()
         return int(self.storage_offset()) * self.itemsize - (self.backing.number << 42)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -100,14 +133,13 @@ def wrap(
     return tensor
 
 
-def _memory_for(plain: Tensor, data: Tensor) -> Tensor | None:
-    """For `plain.data = offloaded`, which would leave a tensor that points nowhere."""
-    if isinstance(data, Offloaded) and not isinstance(plain, Offloaded):
-        return operators.view_in(data.backing.keep_in_memory(), 0, data)
-    return None
+def _before_assigning(plain: Tensor, data: Tensor) -> None:
+    """`plain.data = offloaded` would leave a tensor that points nowhere."""
+    if isinstance(data, OffloadedTensor) and not isinstance(plain, Offloaded):
+        data.with_memory()
 
 
 @cache
 def _watch_assignments() -> object:
     """From the first offloaded tensor on. It changes nothing for other tensors."""
-    return torch_private.before_data_is_assigned(_memory_for)
+    return torch_private.before_data_is_assigned(_before_assigning)

@@ -86,7 +86,7 @@ class Offloadable:
         """The most bytes that wait there at once. `activations` are those of one micro-batch."""
         size = activations + sum(self.sizes[kind] for kind in ("gradients", "optimizer") if kind in kinds)
         if "weights" in kinds:
-            size += _bytes(w for w in self._weights if w.requires_grad or not self._runner.offloading.source_of(w))
+            size += _bytes(w for w in self._weights if w.requires_grad or not self._runner.offloading.has_a_source(w))
         large = max((p.nbytes for p in self._trained if p.numel() > WHOLE), default=0)
         return round(size + (_TEMPORARIES + 1) * large * (kinds != ("activations",)))
 

@@ -45,7 +45,7 @@ def inferring(model: Any, machine: Machine, tokens: int) -> Iterator[torch.devic
         budget = min(machine.memory or gauge.capacity(device), gauge.capacity(device))
         room = budget - gauge.used(device) - _working_memory(model, tokens, _LOGITS_AT_ONCE)
         for weight in (weight for weight in model.parameters() if isinstance(weight, OffloadedTensor)):
-            if weight.backing.source and weight.nbytes < room:
+            if weight.backing.sources and weight.nbytes < room:
                 room -= weight.nbytes
                 move_in(weight)
         model.eval()
@@ -56,7 +56,7 @@ def inferring(model: Any, machine: Machine, tokens: int) -> Iterator[torch.devic
 def left_in_files(model: nn.Module, machine: Machine) -> Iterator[None]:
     """Weights that are loaded inside are let go again. A later plan would otherwise have to write them to disk."""
     offloaded = [weight for weight in model.parameters() if isinstance(weight, OffloadedTensor)]
-    stored: list[Any] = [(weight, weight.detach().clone()) for weight in offloaded if weight.backing.source]
+    stored: list[Any] = [(weight, weight.detach().clone()) for weight in offloaded if weight.backing.sources]
     yield
     tier = Tier(randomness.CPU, machine.offload_dir)
     for weight, source in stored:
