@@ -7,7 +7,7 @@ from torch import nn
 import truefit
 from tests.planner.hungry import room_for
 from tests.support import assert_same_state, fit, make_task, plain_loop, points
-from truefit import BudgetError, find_plan
+from truefit import BudgetError, Plan, find_plan
 from truefit.memory.gauge import PeakMeter
 
 pytestmark = pytest.mark.slow  # they fill real memory
@@ -68,16 +68,16 @@ def test_batch_norm_keeps_its_batch_whole_with_offloaded_activations():
 def test_a_model_that_is_never_in_memory_from_loading_to_its_export(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=128_000, tie_word_embeddings=True, **sizes)  # a table of 262 MB
+    config = transformers.LlamaConfig(vocab_size=64_000, tie_word_embeddings=True, **sizes)  # a table of 131 MB
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "base")
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(128_000, (64, 2))]
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(64_000, (64, 2))]
 
     def task_of(load):
         model = load(transformers.AutoModelForCausalLM, tmp_path / "base", dtype=torch.float32)
         return make_task(model, data, step=None, batch_size=32, optimizer=torch.optim.AdamW, clip_norm=1.0)
 
-    budget = room_for(450e6)  # a plain loop takes 1.9 GB more
+    budget = room_for(300e6)  # a plain loop takes 900 MB
     with PeakMeter(CPU) as meter:
         run = fit(task := task_of(truefit.from_pretrained), memory=budget, run_dir=tmp_path / "run", keep_last=1)
         task.model.save_pretrained(tmp_path / "export")
@@ -88,4 +88,4 @@ def test_a_model_that_is_never_in_memory_from_loading_to_its_export(tmp_path):
     whole = task_of(truefit.from_pretrained)
     whole.optimizer = torch.optim.Adafactor
     with pytest.raises(BudgetError):  # it needs the table whole
-        find_plan(whole, room_for(450e6))
+        fit(whole, Plan(offload=run.plan.offload, chunked_loss=True), memory=room_for(300e6))

@@ -25,6 +25,7 @@ from truefit.core.torch_private import (
 )
 from truefit.memory.costs import bytes_of, flops_of, scratch_of, traffic_of, workspace_of
 from truefit.memory.trace import Trace
+from truefit.offload.tiles import is_large
 
 _DRAWS = ("bernoulli", "rand", "uniform", "normal", "exponential")
 _NEAR = 8  # times the largest allocation so far
@@ -132,6 +133,8 @@ class Ledger(TorchDispatchMode):
     def _foreseen(self, op: Any, args: Any, kwargs: dict[str, Any]) -> int:
         """The bytes that an operator will allocate. Layers repeat, so each kind of call is worked out once."""
         if getattr(op, "is_view", False) or any(True for _ in written_arguments(op, args, kwargs)):
+            return 0
+        if any(map(is_large, tree.tensors(args))):  # its result may be offloaded too
             return 0
         if (call := (op, _form(args), _form(tuple(kwargs.items())))) not in self._costs:
             self._costs[call] = _cost(op, args, kwargs)

@@ -80,7 +80,7 @@ def _without_reading(op: Any, name: str, tensor: Offloaded, args: tuple[Any, ...
             if form.numel() > WHOLE and torch_private.is_compact(form):
                 return tensor.zeros(form)
         return op(form_of(tensor), *args, **kwargs | {"device": device})
-    if name in ("clone", "_to_copy") and _is_whole(tensor) and not kwargs.get("pin_memory"):
+    if name in ("clone", "_to_copy") and (_is_whole(tensor) or device.type == "meta") and not kwargs.get("pin_memory"):
         form = op(form_of(tensor), *args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
         if device.type == "meta":
             return form

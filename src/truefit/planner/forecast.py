@@ -206,8 +206,9 @@ class Forecast:
     def floor(self, kinds: Kinds) -> float:
         """What no plan that offloads these goes below. It takes no probe."""
         trains = not all(batch_shape.validation for batch_shape in self.batch_shapes)
-        gradients = sum(p.nbytes for p in self._trained) * self.offloadable.kept("gradients", kinds) * trains
-        return self._runtime_share() + self._weights_under(kinds) + self._state_under(kinds) + gradients
+        gradients = sum(p.nbytes for p in self._trained) * self.offloadable.kept("gradients", kinds)
+        step = (gradients + self.offloadable.in_a_step(kinds)) * trains
+        return self._runtime_share() + self._weights_under(kinds) + self._state_under(kinds) + step
 
     def settle(self, kinds: Kinds) -> None:
         """Puts the weights where probes of such plans need them, but loads none that have no room."""

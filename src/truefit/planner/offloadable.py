@@ -74,10 +74,10 @@ class Offloadable:
         if not self._trained or not {"gradients", "optimizer", *["weights"] * self._trains_offloaded()} & set(kinds):
             return usual
         largest = max(parameter.nbytes for parameter in self._trained)
-        piece = _piece(self._trained) if self._optimizer.works_in_tiles else largest
+        piece = _piece(self._trained, tiles=1) if self._optimizer.works_in_tiles else largest
         if "optimizer" in kinds and self._optimizer.state:
             return (CACHED + _TEMPORARIES) * piece
-        return usual + 2 * piece
+        return usual + CACHED * piece
 
     def seconds(self, plan: Plan, micro_batches: float, activations: float) -> float:
         return self._traffic(plan, micro_batches, activations) / _BYTES_A_SECOND
@@ -112,6 +112,6 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _piece(tensors: list[Tensor]) -> int:
+def _piece(tensors: list[Tensor], tiles: int = 3) -> int:
     """The most of them that is in memory at once. Work on one tile has others beside it, such as its result."""
-    return max((t.itemsize * (t.numel() if t.numel() <= WHOLE else 3 * TILE) for t in tensors), default=0)
+    return max((t.itemsize * (t.numel() if t.numel() <= WHOLE else tiles * TILE) for t in tensors), default=0)

@@ -68,6 +68,7 @@ class Planner:
                     return best
                 failed = saving
         self.candidates.may_be_unchecked, most = True, max(choices, key=len)
+        self.candidates.levers.clear()  # on very few rows, one may take more than it saves
         best = self._with_or_without_activations(bench, most)
         self.candidates.offload = best.plan.offload if best else most
         return best
@@ -90,10 +91,10 @@ class Planner:
         candidates.offload = kinds
         untried = [each for each in LEVERS if each.saves_memory and each.name not in candidates.levers]
         best = None if untried and "weights" in kinds else candidates.search(bench.batch if bench else None)
-        searched = not untried or "weights" not in kinds
+        searched, keep = not untried or "weights" not in kinds, "weights" in kinds and not candidates.may_be_unchecked
         for lever in untried:
             if bench and self._may_try(lever, bench):
-                best, searched = self._searched_with(lever, bench, best, keep="weights" in kinds), True
+                best, searched = self._searched_with(lever, bench, best, keep=keep), True
         return best if searched else candidates.search(bench.batch if bench else None)
 
     def _waits_for_the_tier(self, option: Option) -> bool:
