@@ -23,7 +23,7 @@ LLAMAS = {  # width, inner width, layers, heads of keys and values, tied
 # The model, its budget, whether it takes LoRA, rows, tokens in each, and the disk that the job needs.
 JOBS = {
     "llama-8b": ("llama-8b", "1.5GB", True, 2, 256, 35e9),
-    "llama-1b": ("llama-1b", "2GB", False, 2, 256, 65e9),
+    "llama-1b": ("llama-1b", "2GB", False, 2, 256, 58e9),
     "smollm-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "1GB", True, 2, 256, 5e9),
     "smollm-360m": ("HuggingFaceTB/SmolLM2-360M-Instruct", "1.2GB", False, 2, 256, 20e9),
     "resnet-50": ("microsoft/resnet-50", "3GB", False, 128, 0, 15e9),
