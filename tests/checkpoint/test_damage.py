@@ -38,7 +38,8 @@ def reseal(folder, **changes):
     fields = json.loads((folder / "manifest.json").read_text()) | changes
     del fields["checksum"]
     rest = json.dumps(fields)[1:]
-    (folder / "manifest.json").write_text(f'{{ "checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}')
+    text = f'{{ "checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}'
+    (folder / "manifest.json").write_bytes(text.encode())
 
 
 @pytest.mark.parametrize("damage", [*list(DAMAGES)[:-1], pytest.param("link", marks=pytest.mark.posix)])

@@ -90,6 +90,14 @@ def test_a_step_that_writes_to_its_batch_leaves_the_data_alone(plan):
     assert torch.equal(data.tensors[0], default_collate(points())[0])
 
 
+def add_one(worker):
+    get_worker_info().dataset.dataset.tensors[0].add_(1)
+
+
+def own_collate(samples):
+    return default_collate(samples)
+
+
 def test_workers_start_only_where_they_could_be_noticed():
     def read(**options):
         before = set(multiprocessing.active_children())
@@ -101,5 +109,5 @@ def test_workers_start_only_where_they_could_be_noticed():
             source.close()
 
     assert read() == ([0, 1, 2], 0, 0)
-    assert read(worker_init_fn=lambda _: get_worker_info().dataset.dataset.tensors[0].add_(1)) == ([1, 2, 3], 1, 1)
-    assert read(collate_fn=lambda samples: default_collate(samples)) == ([0, 1, 2], 1, 1)
+    assert read(worker_init_fn=add_one) == ([1, 2, 3], 1, 1)
+    assert read(collate_fn=own_collate) == ([0, 1, 2], 1, 1)

@@ -53,11 +53,12 @@ def test_tensors_are_sliced_in_the_order_of_any_other_data_set():
     assert [batch.data[0].tolist() for batch in sliced] == read(list(range(9)), batch_size=4)
 
 
+def collate(samples):
+    return torch.tensor(samples) + noise()
+
+
 @pytest.mark.parametrize("data", [Noisy(), Stream()])
 def test_augmentation_depends_on_neither_workers_nor_the_start(data):
-    def collate(samples):
-        return torch.tensor(samples) + noise()
-
     alone = read(data, batch_size=4, shuffle=False, collate=collate)
     assert read(DataLoader(data, 4, num_workers=2, collate_fn=collate)) == alone
     assert read(data, start=1, batch_size=4, shuffle=False, collate=collate) == alone[1:]

@@ -39,7 +39,7 @@ def checks(run_dir, of):
 def test_a_run_that_is_live_then_killed_then_resumed(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", WAITING_JOB, tmp_path], cwd=Path(__file__).parents[2], **pipes) as job:
-        assert job.stdout.readline() == b"waiting\n"
+        assert job.stdout.readline().strip() == b"waiting"
         assert courses(tmp_path) == [(0, 7, "running")]
         with pytest.raises(CheckpointError, match="in use"):
             fit(make_task(), run_dir=tmp_path)
