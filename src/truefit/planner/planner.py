@@ -215,7 +215,9 @@ class Planner:
     def _reason(self, best: Option) -> str:
         candidates = self.candidates
         if set(best.plan.offload) - {"activations"}:  # a plain pass cannot even be probed
-            return f"A plain loop would take over {format_bytes(self.forecast.floor(()))}; this offloads what it must."
+            floor = self.forecast.floor(())
+            need = f"over {format_bytes(floor)}" if floor > self.forecast.budget else "more than the budget"
+            return f"A plain loop would take {need}; this offloads what it must."
         searched, plain = candidates.base in candidates.options, candidates.option(candidates.base)
         if best.plan == plain.plan:
             return "Whole batches fit, and no other plan is clearly faster."
