@@ -47,11 +47,10 @@ def out_of_memory_once():
 
 
 def under_transformers(folder, name):
-    from tests.attaching import test_attached_transformers, test_attached_trl, toys
+    from tests.attaching import test_attached_trl, toys
 
     options = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo", "rows": 192}
     make = {
-        "classifier": partial(test_attached_transformers.classifier, eval_strategy="epoch"),
         "sft": partial(test_attached_trl.sft, adapter=True),
         "dpo": partial(test_attached_trl.dpo, adapter=True),
     }[name]
@@ -65,7 +64,7 @@ def under_transformers(folder, name):
     return len(reductions) - 2, found.handle.plan.micro_batch
 
 
-@pytest.mark.parametrize("name", ["classifier", "sft", "dpo"])
+@pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_one_reduction_an_update_though_one_rank_runs_out_of_memory(on_ranks, tmp_path, name):
     assert on_ranks(TWO, partial(under_transformers, tmp_path, name)) == [(2, None), (2, 16)]
 

@@ -1,6 +1,7 @@
 """The right answer is Lightning's own run, with its batches whole."""
 
 import collections
+import pickle
 from typing import NamedTuple
 
 import lightning
@@ -208,12 +209,25 @@ def test_validate_test_and_predict(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_loss_that_is_nan_is_lightnings_to_see(tmp_path):
-    class Diverging(Plain):
+@pytest.mark.parametrize("diverges", [False, True])
+def test_a_loss_that_is_nan_has_the_gradient_that_it_would_have(tmp_path, diverges):
+    class TwoTasks(Plain):
         def training_step(self, batch, batch_idx):
-            return F.cross_entropy(self.net(batch[0]) * (torch.nan if batch_idx == 2 else 1), batch[1])
+            logits = self.net(batch[0]) * (torch.nan if diverges and batch_idx == 2 else 1)
+            rare = batch[1] * (batch_idx != 1) - 100 * (batch_idx == 1)  # no target in one batch
+            return F.cross_entropy(logits, batch[1]) + F.cross_entropy(-logits, rare)
 
-    assert assert_same_run(tmp_path, Diverging).seen["weights"]["net.0.weight"].isnan().all()
+    found = assert_same_run(tmp_path, TwoTasks, options=lambda: {"max_epochs": 1})
+    assert found.seen["outputs"][2]["loss"].isfinite() and found.seen["outputs"][3]["loss"].isnan()
+    assert found.seen["weights"]["net.0.weight"].isnan().any() == diverges
+    assert found.way == "gradient accumulation"
+
+
+def test_an_attached_trainer_can_be_sent_to_spawned_processes(tmp_path):
+    attach(trainer := make_trainer(tmp_path, max_epochs=1), **SPLIT)
+    copy = pickle.loads(pickle.dumps(trainer))
+    copy.fit(Plain(), loader(32))
+    assert copy.strategy.connect.wrapper.__self__.way == "gradient accumulation"
 
 
 def test_detach_leaves_the_trainer_as_it_was(tmp_path):

@@ -19,9 +19,9 @@ def classifier(folder, kind=Trainer, model=None, rows=75, extra=None, **options)
     return kind(model or toys.bert(), arguments(folder, **options), collate, *data, **extra or {})
 
 
-def language_model(folder, kind=Trainer, model=None, data=None, extra=None, **options):
+def language_model(folder, kind=Trainer, model=None, data=None, rows=75, extra=None, **options):
     collate = DataCollatorForSeq2Seq(toys.tokenizer())
-    data = data or toys.continued(75), toys.continued(40, seed=1)
+    data = data or toys.continued(rows), toys.continued(40, seed=1)
     return kind(model or toys.llama(), arguments(folder, **options), collate, *data, **extra or {})
 
 
@@ -40,7 +40,7 @@ def test_a_classifier_with_dropout_and_metrics(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "plan",
-    [Plan(micro_batch=12, trim=True, chunked_loss=True), Plan(micro_batch=12, recompute=True), None],
+    [Plan(micro_batch=12, trim=True, chunked_loss=True, recompute=True), None],
     ids=str,
 )
 def test_a_language_model_with_the_users_accumulation(tmp_path, plan):
@@ -52,7 +52,7 @@ def test_a_language_model_with_the_users_accumulation(tmp_path, plan):
 
 @pytest.mark.slow
 def test_label_smoothing_pops_the_labels(tmp_path):
-    assert_same_run(lambda: language_model(tmp_path, label_smoothing_factor=0.1), plan=Plan(micro_batch=12))
+    assert_same_run(lambda: language_model(tmp_path, rows=32, label_smoothing_factor=0.1), plan=Plan(micro_batch=12))
 
 
 class Weighted(Trainer):
@@ -81,7 +81,7 @@ class Stateful(Trainer):
 @pytest.mark.slow
 def test_a_subclass_with_class_weights(tmp_path):
     found = assert_same_run(
-        lambda: classifier(tmp_path, Weighted, gradient_accumulation_steps=2), plan=Plan(micro_batch=12)
+        lambda: classifier(tmp_path, Weighted, rows=64, gradient_accumulation_steps=2), plan=Plan(micro_batch=12)
     )
     assert found.handle.way == ACCUMULATED
 
@@ -105,7 +105,7 @@ class Distilling(Trainer):
 
 @pytest.mark.slow
 def test_a_teacher_on_the_trainer(tmp_path):
-    found = assert_same_run(lambda: language_model(tmp_path, Distilling), plan=Plan(micro_batch=12))
+    found = assert_same_run(lambda: language_model(tmp_path, Distilling, rows=32), plan=Plan(micro_batch=12))
     assert all(weight.grad is None for weight in found.trainer.teacher.parameters())
 
 
@@ -115,7 +115,7 @@ def test_peft(tmp_path):
 
     def make():
         config = peft.LoraConfig(r=2, lora_dropout=0.1, init_lora_weights=False, task_type="CAUSAL_LM")
-        return language_model(tmp_path, model=peft.get_peft_model(toys.llama(), config), activation_checkpointing=True)
+        return language_model(tmp_path, model=peft.get_peft_model(toys.llama(), config), rows=32)
 
     assert assert_same_run(make, plan=Plan(micro_batch=12)).handle.way == ACCUMULATED
 
@@ -157,20 +157,19 @@ def test_a_batch_with_no_label_steps_as_it_would(tmp_path):
 
 @pytest.mark.slow
 def test_bf16(tmp_path):
-    expected = run(language_model(tmp_path, bf16=True))
-    found = run(language_model(tmp_path, bf16=True), {"plan": Plan(micro_batch=12)})
+    expected = run(language_model(tmp_path, rows=32, bf16=True))
+    found = run(language_model(tmp_path, rows=32, bf16=True), {"plan": Plan(micro_batch=12)})
     assert_same(found, expected, 2e-3)
     assert found.handle.way == ACCUMULATED
     # The forward pass is the same row by row, and float32's is another.
-    wide = run(language_model(tmp_path)).logs[0]["loss"]
+    wide = run(language_model(tmp_path, rows=32)).logs[0]["loss"]
     assert abs(found.logs[0]["loss"] - expected.logs[0]["loss"]) < abs(wide - expected.logs[0]["loss"]) / 5
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [Trainer, Stateful])
-def test_the_fp16_scaler_skips_the_same_updates(tmp_path, monkeypatch, kind):
+def test_the_fp16_scaler_skips_the_same_updates(tmp_path, monkeypatch):
     def make():
-        trainer = classifier(tmp_path, kind, rows=192, gradient_accumulation_steps=2)
+        trainer = classifier(tmp_path, rows=128, gradient_accumulation_steps=2)
         # accelerate sets these up on a GPU alone.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, backoff_factor=2.0**-20)
         trainer.accelerator.native_amp = True

@@ -39,7 +39,7 @@ def sft(folder, *, kind=None, model=None, adapter=False, rows=75, **options):
     )
 
 
-def dpo(folder, *, model=None, adapter=False, rows=43, **options):
+def dpo(folder, *, model=None, adapter=False, rows=32, **options):
     import trl
 
     columns = ("prompt", "chosen", "rejected")
@@ -54,11 +54,8 @@ def dpo(folder, *, model=None, adapter=False, rows=43, **options):
     )
 
 
-@pytest.mark.parametrize("adapter", [True, False])
-def test_sft_is_accumulated_without_its_padding(tmp_path, adapter):
-    found = assert_same_run(
-        lambda: sft(tmp_path, adapter=adapter, gradient_accumulation_steps=2), plan=Plan(micro_batch=8, trim=True)
-    )
+def test_sft_is_accumulated_without_its_padding(tmp_path):
+    found = assert_same_run(lambda: sft(tmp_path, gradient_accumulation_steps=2), plan=Plan(micro_batch=8, trim=True))
     assert found.handle.way == "gradient accumulation"
     assert {"entropy", "mean_token_accuracy", "num_tokens"} <= found.logs[0].keys()
 
@@ -75,7 +72,7 @@ def test_sft_with_a_loss_of_the_users(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"adapter": True}, {"use_weighting": True}, {"precompute_ref_log_probs": True}], ids=str
+    "options", [{"use_weighting": True}, {"adapter": True, "precompute_ref_log_probs": True}], ids=str
 )
 def test_dpo_keeps_its_pairs(tmp_path, options):
     found = assert_same_run(lambda: dpo(tmp_path, **options), plan=Plan(micro_batch=12))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from truefit.attaching.engine import HostedEngine, Shared
+from truefit.attaching.engine import HostedEngine, NotAccumulated, Shared
 from truefit.attaching.libraries import derives_from, refuse, require_versions
 from truefit.attaching.peers import Peers, has_peers
 from truefit.attaching.step import Forward
@@ -47,7 +47,7 @@ class Job:
         holders: the trainer's objects whose attributes it may change, each with the names of those to leave alone.
         functions: the user's own, where no holder leads to them.
         contexts: they hold while the Engine runs, and no longer when the deferred calls are made.
-        shorten: as in a HostedStep. It counts only if no module is the user's own.
+        shorten: as in a HostedStep.
         scale: what the library's fp16 scaler will multiply the loss by.
         keeps_gradients: whether the library may still hold earlier ones.
         is_on_all_ranks: whether every rank is sure to have such a batch.
@@ -116,8 +116,8 @@ class Attachment:
             if vars(owner).get(name) is value:  # or else it has been set again since
                 del vars(owner)[name]
                 vars(owner).update(before)
-        self._shared.take_back()
-        self._given, self._engines, self._shared = self.plan, {}, Shared(self._shared.folder)
+        self._given = self.plan
+        self._release()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}, "_shared": Shared(self._shared.folder)}
@@ -137,17 +137,17 @@ class Attachment:
         """Stands for `job.forward(job.batch)`."""
         modules = [module for model in job.models.values() for module in model.modules()]
         engine = self._engine_for(job, modules)
-        step = engine.hosted
-        own = [module for module in modules if package_of(type(module)) not in _KEEP_ONLY_CACHES]
-        step.holders = [*job.holders, *((module, _NOT_THE_STEPS) for module in own), (step.effects, ())]
-        step.functions, step.shorten = job.functions, None if own else job.shorten
         with ExitStack() as stack:
             if has_peers():
-                peers = Peers(step, device_of(modules[0]) or CPU)
+                peers = Peers(engine.hosted, device_of(modules[0]) or CPU)
                 stack.enter_context(peers.kept_in_step(meets=job.is_on_all_ranks))
             for context in job.contexts:
                 stack.enter_context(context)
-            result = engine.run(job.forward, job.batch, job.scale)
+            try:
+                result = engine.run(job.forward, job.batch, job.scale)
+            except NotAccumulated:
+                engine = self._engine_for(replace(job, shorten=None), modules, once=True)
+                result = engine.run(job.forward, job.batch, job.scale)
         if engine.plan is not None and "weights" in engine.plan.offload:
             for module in modules:
                 if derives_from(module, "PreTrainedModel", "transformers") and "save_pretrained" not in vars(module):
@@ -156,33 +156,39 @@ class Attachment:
             engine.calls.pop(0)()
         return result
 
-    def _engine_for(self, job: Job, modules: list[nn.Module]) -> HostedEngine:
+    def _engine_for(self, job: Job, modules: list[nn.Module], *, once: bool = False) -> HostedEngine:
         """A trainer may be given another model, and makes a new optimizer for it."""
-        parts = [*job.models.values(), job.optimizer]
-        known, engine = self._engines.get(job.kind, ([], None))
-        if engine is not None and list(map(id, known)) == list(map(id, parts)):
-            return engine
-        if has_peers() and any(isinstance(module, nn.SyncBatchNorm) for module in modules):
-            refuse("SyncBatchNorm", "Use truefit.Trainer, whose replicas share their statistics.")
-        self._engines = {kind: pair for kind, pair in self._engines.items() if pair[0][0] is parts[0]}
-        evaluates = job.kind is not None
-        engine = HostedEngine(
-            nn.ModuleDict(job.models) if len(job.models) > 1 else modules[0],
-            job.optimizer,
-            self._memory,
-            _for_evaluation(self._given) if evaluates and self._given else self._given,
-            self._shared,
-            evaluates=evaluates,
-            steps=max(job.steps, 1),
-            keeps_gradients=job.keeps_gradients,
-        )
-        self._engines[job.kind] = parts, engine
+        parts, kind = [*job.models.values(), job.optimizer], "once" if once else job.kind
+        known, engine = self._engines.get(kind, ([], None))
+        if engine is None or list(map(id, known)) != list(map(id, parts)):
+            if has_peers() and any(isinstance(module, nn.SyncBatchNorm) for module in modules):
+                refuse("SyncBatchNorm", "Use truefit.Trainer, whose replicas share their statistics.")
+            if any(pair[0][0] is not parts[0] for pair in self._engines.values()):
+                self._release()
+            engine = HostedEngine(
+                nn.ModuleDict(job.models) if len(job.models) > 1 else modules[0],
+                job.optimizer,
+                self._memory,
+                _for_split_calls(self._given, job) if self._given and kind is not None else self._given,
+                self._shared,
+                evaluates=job.kind is not None,
+                steps=1 if once else max(job.steps, 1),
+                keeps_gradients=job.keeps_gradients,
+            )
+            self._engines[kind] = parts, engine
+        step, own = engine.hosted, [module for module in modules if package_of(type(module)) not in _KEEP_ONLY_CACHES]
+        step.holders = [*job.holders, *((module, _NOT_THE_STEPS) for module in own), (step.effects, ())]
+        step.functions, step.shorten, step.runs_once = job.functions, job.shorten, kind is not None
         return engine
 
+    def _release(self) -> None:
+        """Of the model that it has run so far."""
+        self._shared.take_back()
+        self._engines, self._shared = {}, Shared(self._shared.folder)
 
-def _for_evaluation(plan: Plan) -> Plan:
-    """Its results are wanted row by row, so it takes split calls, which neither trim nor go without their checks."""
-    rows = None if plan.check_rows == 1 else plan.check_rows
-    return replace(
-        plan, trim=False, recompute=False, compile=False, check_rows=rows, micro_nodes=None, micro_edges=None
-    )
+
+def _for_split_calls(plan: Plan, job: Job) -> Plan:
+    """They neither trim, nor count nodes, nor go without their checks."""
+    plan = replace(plan, trim=False, micro_nodes=None, micro_edges=None, compile=False)
+    plan = replace(plan, check_rows=None) if plan.check_rows == 1 else plan
+    return plan if job.kind is None else replace(plan, recompute=False)

@@ -32,14 +32,20 @@ from truefit.planner.budget_guard import BudgetGuard
 from truefit.training.engine import Engine
 
 
+class NotAccumulated(Exception):
+    """The loss is not finite, so no micro-batch has a weight. Only a step that runs once has its gradient."""
+
+
 class _Runner(Runner):
     def _plain_pass(self, *args: Any, **kwargs: Any) -> Logs:
         with lent(self.task.step, {"is_real": True}):
             return super()._plain_pass(*args, **kwargs)
 
-    def _finish(self, *args: Any, **kwargs: Any) -> None:
-        with suppress(NonFiniteError):  # the library's scaler is to see an overflow, and its callbacks a NaN
-            super()._finish(*args, **kwargs)
+    def _finish(self, logs: Logs, *args: Any, **kwargs: Any) -> None:
+        if not math.isfinite(logs.get("loss", 0)):
+            raise NotAccumulated
+        with suppress(NonFiniteError):  # such a gradient is the library's to see, and its scaler's
+            super()._finish(logs, *args, **kwargs)
 
 
 @dataclass
@@ -113,11 +119,11 @@ class HostedEngine(Engine):
             loss = self.backward(batch)
             self._needs_reserve = False
             del reserve
-            self.calls, result = step.conclude(self.logs)
+            self.calls, result = step.conclude(loss, self.logs)
             if step.evaluates or result is None:
                 return result
             gradients = self._take_gradients()
-        return stand_in(loss if scale == 1 else loss / scale, gradients, scale)
+        return stand_in(result, gradients, scale)
 
     def _leaves(self) -> list[Tensor]:
         groups = self._optimizer.param_groups if self._optimizer else ()
@@ -125,11 +131,10 @@ class HostedEngine(Engine):
         return [leaf for leaf in dict.fromkeys(known) if leaf.requires_grad]
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
-        """Where the Engine has made no backward pass, they are what one would have given."""
         gradients = {}
         for leaf in self._leaves():
-            if not self.logs or not math.isfinite(self.logs["loss"]):
-                gradients[leaf] = torch.full_like(leaf, math.nan if self.logs else 0)
+            if not self.logs:  # the batch has no target, and the library steps all the same
+                gradients[leaf] = torch.zeros_like(leaf)
             elif leaf.grad is not None:
                 gradients[leaf] = leaf.grad
             leaf.grad = None

@@ -45,6 +45,7 @@ class Step(HostedStep):
     once on the whole batch, and takes back what its probes, checks and failed attempts have noted.
 
     Attributes:
+        runs_once: whether it is never to be accumulated.
         is_real: whether the pass under way is such a one, and no probe, check or micro-batch.
         real_passes: how many of those have begun.
         earlier: the gradients that the library holds, which a real pass may read.
@@ -52,6 +53,7 @@ class Step(HostedStep):
 
     def __init__(self, *, evaluates: bool) -> None:
         self.evaluates, self.is_real, self.real_passes = evaluates, False, 0
+        self.runs_once = False
         self.earlier: dict[Tensor, Tensor | None] = {}
         self.effects = SimpleNamespace(passes=[], others=0)
         self._forward: Forward | None = None
@@ -79,28 +81,30 @@ class Step(HostedStep):
             _CALLS.reset(token)
         calls = calls.copy()  # a split call puts the list back as it found it, when it is recomputed
         has_loss = not self.evaluates and result is not None
+        if has_loss and not (isinstance(result, Tensor) and result.numel() == 1):
+            return {"loss": result}  # which the Engine refuses, by its form
         with torch_private.function_modes_off():
-            terms = _terms_of(calls) if has_loss else None
+            terms = _terms_of(calls) if has_loss and not self.runs_once else None
         self._last = [] if terms is None else calls
         if terms is None or self.is_real:
-            self.effects.passes.append((calls, has_loss or result))
+            self.effects.passes.append((calls, result.detach() if has_loss else result))
         if not has_loss:
             return {"loss": torch.zeros((), requires_grad=True)}
         if self._scale != 1:
             result = result.to(torch.promote_types(result.dtype, torch.float32)) * self._scale
-        return {"loss": result, **(terms or {})}
+        return {"loss": _Finite.apply(result) if self.is_real else result, **(terms or {})}
 
     def note_effect(self) -> None:
         """Rules micro-batches out for the step, and for the call of a module that is under way."""
         self.effects.others += 1
         deferred(bool)()
 
-    def conclude(self, logs: dict[str, float]) -> tuple[list[Callable[[], Any]], Any]:
-        """The deferred calls, and what an evaluation has returned. For training, that is None if it gave no loss."""
+    def conclude(self, loss: Tensor, logs: dict[str, float]) -> tuple[list[Callable[[], Any]], Any]:
+        """The deferred calls and the result, from the one real pass, or else from the Engine's numbers."""
         if self.effects.passes:
             calls, result = self.effects.passes[-1]
         else:
-            names, result = iter(_terms_of(self._last) or ()), True
+            names, result = iter(_terms_of(self._last) or ()), loss / self._scale
 
             def whole(leaf: Any) -> Any:
                 return _like(leaf, logs.get(next(names))) if _is_number(leaf) else leaf
@@ -126,6 +130,18 @@ class Step(HostedStep):
         finally:
             for leaf in self.earlier:
                 leaf.grad = None
+
+
+class _Finite(torch.autograd.Function):
+    """The Engine stops at a NaN, whose gradient may be finite, as when one of two tasks has no target."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor) -> Tensor:
+        return loss.nan_to_num(0, 0, 0)
+
+    @staticmethod
+    def backward(ctx: Any, seed: Tensor) -> Tensor:
+        return seed
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

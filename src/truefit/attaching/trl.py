@@ -2,26 +2,31 @@
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truefit.attaching.attachment import Job
 from truefit.attaching.libraries import base_of, derives_from
 from truefit.attaching.step import Forward, deferred
 from truefit.attaching.token_head import token_statistics
 from truefit.attaching.transformers import TransformersAttachment, ddp_in, through
+from truefit.core import torch_private
+from truefit.core.outside import package_of
 from truefit.core.plan import Plan
+from truefit.engine.microbatch.tracker import Tracker
 from truefit.integrations.lightning.stand_in import lent
 
 _PAIRED = ("DPOTrainer", "RewardTrainer")
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
 _FEW_TOKENS = 8
+_STOCK = ("torch", "transformers", "peft", "trl", "accelerate")
 
 
 class TrlAttachment(TransformersAttachment):
@@ -80,20 +85,36 @@ class TrlAttachment(TransformersAttachment):
         """Stands for the model in that `compute_loss`, which runs once, and gets each output as its sum."""
         trainer, ddp, sums = self._trainer, ddp_in(model), SimpleNamespace()
 
+        is_plain = {name for name, value in inputs.items() if isinstance(value, Tensor)} == set(_COLUMNS)
+        is_plain = is_plain and all(map(_is_stock, trainer.model.modules()))
+
         def forward(batch: Any) -> Tensor:
-            output = trainer.model(**batch)
+            # Watching each torch call takes a tenth of the time, and stock code has no line that a check has not seen.
+            with torch_private.function_modes_off() if is_plain and not _is_tracked() else nullcontext():
+                output = trainer.model(**batch)
+            rows = 0 * batch["input_ids"][:, :1] + 1  # ties the outputs to the batch's rows again
             names = ("entropy", "is_top1", "label_mask")
-            deferred(vars(sums).update)(**{name: getattr(output, name).detach().sum() for name in names})
-            return output.log_probs.sum()
+            deferred(vars(sums).update)(**{name: (rows * getattr(output, name).detach()).sum() for name in names})
+            return (rows * output.log_probs).sum()
 
         job = self._training_job(forward, inputs, ddp)
-        if {name for name, value in inputs.items() if isinstance(value, Tensor)} == set(_COLUMNS):
-            job.shorten = _last_tokens
+        job.shorten = _last_tokens if is_plain else None
         if job.scale != 1:
             tokens = inputs["labels"].ne(-100).sum() if items is None else items / trainer.accelerator.num_processes
             job.scale /= max(float(tokens), 1)
         sums.log_probs = through(ddp, lambda: self._run(job))
         return sums
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether all its code is that of a library whose models the Engine trusts."""
+    code = [type(module), *torch_private.module_hooks(module), vars(module).get("forward", type(module))]
+    return all(package_of(getattr(part, "__func__", part)) in _STOCK for part in code)
+
+
+def _is_tracked() -> bool:
+    with torch_private.modes_off() as modes:
+        return any(isinstance(mode, Tracker) for mode in modes)
 
 
 def _last_tokens(inputs: dict[str, Any]) -> dict[str, Any]:
