@@ -76,7 +76,7 @@ def test_what_datasets_writes(options, read):
         assert read("<data>", given=given) == CHATS
     splits = datasets.DatasetDict(train=data.select([0, 1]), test=data.select([2]))
     splits.save_to_disk("splits")
-    assert read("splits") == read("<data>", given=splits) == (CHATS[:2], CHATS[2:])
+    assert read("splits") == read("<data>", given=splits | {"unsupervised": data}) == (CHATS[:2], CHATS[2:])
     assert read("saved", val_data="splits") == (CHATS, CHATS[2:])
     datasets.DatasetDict(train_sft=data, test_sft=data).save_to_disk("odd")
     with pytest.raises(DataError, match="the splits 'test_sft', 'train_sft', and none named train"):
@@ -95,6 +95,7 @@ def test_a_repository_by_its_folder_and_by_its_name(read, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *a, **k: load(f"hub/{name}", *a, cache_dir="cache", **k))
     assert read("owner/name") == (CHATS[:2], CHATS[2:])
+    assert read("owner/name:default[test]") == CHATS[2:]
     with pytest.raises(DataError, match="Cannot read owner/absent from the Hub"):
         read("owner/absent")
     for mistyped in ("hub/absent", "owner/name.jsonl", "absent"):

@@ -104,4 +104,6 @@ def test_weights_that_stay_in_their_files_give_the_same_run(options, model, tmp_
     assert (left.before, left.after, left.answers) == (loaded.before, loaded.after, loaded.answers)
     records = [json.loads((tmp_path / name / "finetune.json").read_text()) for name in ("loaded", "left")]
     assert records[0]["identity"] == records[1]["identity"]
+    if loaded.adapter:
+        assert (left.adapter / "truefit_base.json").read_text() == (loaded.adapter / "truefit_base.json").read_text()
     torch.testing.assert_close(*(load_file(run.model / "model.safetensors") for run in (left, loaded)), atol=0, rtol=0)

@@ -132,9 +132,10 @@ def test_what_the_template_leaves_out_is_refused_or_named(capsys):
 
 
 def test_the_options_of_a_row_reach_the_template():
-    tokenizer = toys.byte_tokenizer("{{ mood }}" + toys.CHATML)
+    tokenizer = toys.byte_tokenizer("{{ mood }}{{ documents[0].text }}" + toys.CHATML)
     row = {"messages": [user("q"), assistant("r")], "chat_template_kwargs": {"mood": "glad"}}
-    assert fed(row, tokenizer) == "glad" + turns(*ONE)
+    row["documents"] = [{"text": "!"}]
+    assert fed(row, tokenizer) == "glad!" + turns(*ONE)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "gemma4_v7"])

@@ -19,7 +19,7 @@ from truefit.recipes.finetune.wording import cause_of, quoted, shown
 
 SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?(?:\[(\w+)\])?")
 _ROWS_AT_ONCE, _BUFFER = 64, 1 << 20
 
 
@@ -46,12 +46,15 @@ def is_hub_name(data: Path, suffixes: Iterable[str]) -> bool:
 
 
 def hub_splits(name: Path) -> Mapping[str, Any]:
-    """`name` is owner/name, or owner/name:subset."""
+    """`name` is owner/name, and may go on with :subset and with [split]."""
     _require("datasets", "pip install datasets", f"There is no file or folder {shown(name)}. ")
-    repository, _, subset = name.as_posix().partition(":")
+    match = _HUB_NAME.fullmatch(name.as_posix())
+    assert match is not None
+    owner, repository, subset, split = match.groups()
     way_out = "No file or folder has that name. Check the spelling and the network; a subset goes after a colon."
     with _explained(f"{shown(name)} from the Hub", way_out):
-        return import_module("datasets").load_dataset(repository, subset or None, streaming=True)
+        found = import_module("datasets").load_dataset(f"{owner}/{repository}", subset, split=split, streaming=True)
+    return {split: found} if split else found
 
 
 def hub_rows(name: str, data: Any, context: ReadContext) -> Iterator[Row]:

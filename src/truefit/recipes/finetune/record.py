@@ -89,8 +89,10 @@ def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:
         if then.get(key, now) != now
     ]
     if changes:
+        was_misread = "other data" in changes and "revision" not in record
         raise ConfigError(
             f"{shown(out)} holds a run with {', '.join(changes)}. Undo that to resume it, or choose another --out."
+            + " If the files are the same, an earlier truefit has misread some rows, so start anew." * was_misread
         )
     return scores
 

@@ -202,6 +202,8 @@ def _chat(row: _Row, messages: list[Message]) -> Chat:
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise BadSample(f"its {quoted(key)} must be a list of JSON schemas")
         options = options | {"tools": tools}
+    if isinstance(found := row.get("documents"), list) and found and all(isinstance(each, dict) for each in found):
+        options = options | {"documents": row["documents"]}
     return {"messages": [*system, *messages], "options": options}
 
 

@@ -59,7 +59,7 @@ def validation_part(data: Path, given: Any) -> TextSource:
 def _no_such_split(data: Path, parts: Iterable[Path], role: str) -> DataError:
     return DataError(
         f"{shown(data)} has the splits {listed([path.name for path in parts])}, and none named {role}. Give one by "
-        "itself: as its folder, or as a Dataset to truefit.finetune."
+        "itself: as its folder, as owner/name[split] on the Hub, or as a Dataset."
     )
 
 
@@ -71,6 +71,9 @@ def _splits(data: Path, given: Any, flag: str) -> dict[Path, TextSource] | None:
     if isinstance(given, Mapping):
         if columns := [str(key) for key in given if not role_of(str(key)) and isinstance(given[key], list | str)]:
             raise DataError(f"{shown(data)} is a dict with {listed(columns)}. Give a list of rows, or a Dataset.")
+        if "train" in given and (others := [str(key) for key in given if not role_of(str(key))]):
+            say(f"Splits that are not used: {listed(others)}.")
+            given = {key: split for key, split in given.items() if str(key) not in others}
         names = {data / str(key): (f"{shown(data)}[{shown(key)}]", split) for key, split in given.items()}
         return {path: TextSource(name, rows=partial(read, name, split)) for path, (name, split) in names.items()}
     if given is not None:
