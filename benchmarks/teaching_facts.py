@@ -78,7 +78,7 @@ def main() -> bool:
         else:
             output, peak = run(words)
         print(f"$ {shlex.join(words)}\n{output}\n({time.monotonic() - start:.0f} s)\n", flush=True)
-        if words[0] == "truefit":
+        if "--memory" in words:
             checks[f"{name}: peak {peak / 1e6:.0f} MB"] = peak <= BUDGET
     ranked = json.loads(Path("runs/pairs/finetune.json").read_bytes())["after"]["accuracy"]
     checks[f"DPO ranks {ranked:.0%} of the held-out pairs rightly"] = ranked >= LEAST_RANKED
