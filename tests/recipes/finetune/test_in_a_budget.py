@@ -1,6 +1,7 @@
 """--dry-run, and whole commands on a model that their budget cannot hold, with the peak read from outside."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -86,7 +87,8 @@ def test_the_smallest_budget_of_a_dry_run_holds_dpo_with_its_export_and_generate
     assert not torch.equal(exported[f"{path}.weight"], base[f"{path}.weight"])
     torch.testing.assert_close(exported[f"{path}.weight"], (base[f"{path}.weight"] + 2 * b @ a).bfloat16())
     record = json.loads((tmp_path / "run/finetune.json").read_text())
-    assert record["after"]["loss"] < 0.9 * record["before"]["loss"]
+    assert record["after"]["loss"] < record["before"]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert record["after"]["accuracy"] == 1
 
     answer, _, peak = command("generate", "run", "q", "--max-tokens", 3, "--memory", budget)
     plain, tokenizer = hf.AutoModelForCausalLM.from_pretrained("run/model", dtype=torch.float32), toys.byte_tokenizer()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from truefit.recipes.finetune.export import ADAPTER, MODEL, export
 from truefit.recipes.finetune.identity import identity_of
 from truefit.recipes.finetune.inference import inferring, left_in_files
 from truefit.recipes.finetune.job import KEPT_CHECKPOINTS, Job, task_of, updates_of, with_defaults
-from truefit.recipes.finetune.loggers import loggers_of
+from truefit.recipes.finetune.loggers import WeightsAndBiases, loggers_of
 from truefit.recipes.finetune.lora import add_lora
 from truefit.recipes.finetune.precision import bf16_advice
 from truefit.recipes.finetune.preferences import without_dropout
@@ -138,7 +138,10 @@ def _train(record: _Record, loggers: list[Callback]) -> tuple[dict[str, float], 
         callbacks=[record, *loggers],
         **_where(settings),
     )
-    done = trainer.fit(task, plan)
+    with ExitStack() as stack:
+        for logger in (logger for logger in loggers if isinstance(logger, WeightsAndBiases)):
+            stack.callback(logger.close)  # the Trainer closes only its own
+        done = trainer.fit(task, plan)
     scores, plan = done.metrics, done.plan
     del trainer, done
     heap.release(device, collect=True)  # the optimizer's state makes room for the answers and the export
