@@ -1,6 +1,6 @@
 """What `attach` returns, and what is the same under every library."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -48,7 +48,7 @@ class Job:
         functions: the user's own, where no holder leads to them.
         contexts: they hold while the Engine runs, and no longer when the deferred calls are made.
         shorten: as in a HostedStep.
-        scale: what the library's fp16 scaler will multiply the loss by.
+        scale: what the library will multiply the loss by, for accumulation and fp16. Hooks inside must see that.
         keeps_gradients: whether the library may still hold earlier ones.
         is_on_all_ranks: whether every rank is sure to have such a batch.
     """
@@ -185,6 +185,12 @@ class Attachment:
         """Of the model that it has run so far."""
         self._shared.take_back()
         self._engines, self._shared = {}, Shared(self._shared.folder)
+
+
+def settings_of(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> list[tuple[Any, Collection[str]]]:
+    """As holders, for a step that sets its own rate."""
+    groups = [(group, ("params", "param_names")) for each in optimizers for group in each.param_groups]
+    return [*groups, *((scheduler, ("optimizer",)) for scheduler in schedulers if hasattr(scheduler, "__dict__"))]
 
 
 def _for_split_calls(plan: Plan, job: Job) -> Plan:

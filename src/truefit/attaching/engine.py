@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truefit.attaching.handover import stand_in
 from truefit.attaching.step import Forward, Step
 from truefit.batches.batch import Batch
+from truefit.core import tree
 from truefit.core.absent import Offloaded
 from truefit.core.errors import NonFiniteError
 from truefit.core.placement import device_of
@@ -33,7 +34,7 @@ from truefit.training.engine import Engine
 
 
 class NotAccumulated(Exception):
-    """The loss is not finite, so no micro-batch has a weight. Only a step that runs once has its gradient."""
+    """The loss is not finite, or has no target. Only a step that runs once has its gradient then."""
 
 
 class _Runner(Runner):
@@ -42,7 +43,7 @@ class _Runner(Runner):
             return super()._plain_pass(*args, **kwargs)
 
     def _finish(self, logs: Logs, *args: Any, **kwargs: Any) -> None:
-        if not math.isfinite(logs.get("loss", 0)):
+        if not math.isfinite(logs.get("loss", math.nan)):
             raise NotAccumulated
         with suppress(NonFiniteError):  # such a gradient is the library's to see, and its scaler's
             super()._finish(logs, *args, **kwargs)
@@ -101,11 +102,16 @@ class HostedEngine(Engine):
         self._other_leaves = WeakIdKeyDictionary()  # beside the parameters, such as a temperature in a closure
 
     def run(self, forward: Forward, batch: Any, scale: float = 1.0) -> Any:
-        """Stands for `forward(batch)`. `scale` is what the library's fp16 scaler will multiply the loss by."""
+        """Stands for `forward(batch)`. `scale` is what the library will multiply the loss by."""
         model, step = self._task.model, self.hosted
         device, leaves = device_of(model) or CPU, self._leaves()
         earlier = {leaf: leaf.grad for leaf in leaves}
-        reserve = [torch.ones_like(leaf) for leaf in leaves if self._needs_reserve and leaf.grad is None]
+        reserve = [
+            torch.ones_like(leaf) for leaf in leaves if self._needs_reserve and leaf.requires_grad and leaf.grad is None
+        ]
+        # What the batch was made from gets its gradient from the library's backward pass too.
+        inputs = {tensor: tensor.detach().requires_grad_() for tensor in tree.tensors(batch) if tensor.requires_grad}
+        batch = tree.map_tensors(lambda tensor: inputs.get(tensor, tensor), batch) if inputs else batch
         with ExitStack() as stack:
             stack.enter_context(step.running(_as_here(forward, device), scale))
             if torch.is_autocast_enabled(device.type):
@@ -122,23 +128,17 @@ class HostedEngine(Engine):
             self.calls, result = step.conclude(loss, self.logs)
             if step.evaluates or result is None:
                 return result
-            gradients = self._take_gradients()
+            taken = {leaf: leaf for leaf in self._leaves() if not any(leaf is own for own in inputs.values())} | inputs
+            gradients = {tensor: leaf.grad for tensor, leaf in taken.items() if leaf.grad is not None}
+            for leaf in taken.values():
+                leaf.grad = None
         return stand_in(result, gradients, scale)
 
     def _leaves(self) -> list[Tensor]:
+        """Frozen ones too, which the step may unfreeze."""
         groups = self._optimizer.param_groups if self._optimizer else ()
         known = [*self._task.model.parameters(), *(p for group in groups for p in group["params"]), *self._other_leaves]
-        return [leaf for leaf in dict.fromkeys(known) if leaf.requires_grad]
-
-    def _take_gradients(self) -> dict[Tensor, Tensor]:
-        gradients = {}
-        for leaf in self._leaves():
-            if not self.logs:  # the batch has no target, and the library steps all the same
-                gradients[leaf] = torch.zeros_like(leaf)
-            elif leaf.grad is not None:
-                gradients[leaf] = leaf.grad
-            leaf.grad = None
-        return gradients
+        return list(dict.fromkeys(known))
 
     def _for_this_state(self) -> tuple[Runner, BudgetGuard]:
         (runner, guard), shared = super()._for_this_state(), self._shared

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from truefit.attaching.libraries import refuse
 
@@ -28,8 +27,9 @@ class _Handover(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            refuse("create_graph=True on a loss that has been returned", "Take that gradient inside the step.")
         if not ctx.gradients:
             refuse("a second backward pass from one loss", "Compute the loss again for each backward pass.")
         factor = seed / ctx.scale

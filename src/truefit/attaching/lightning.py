@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from truefit.attaching.attachment import Attachment, Job
+from truefit.attaching.attachment import Attachment, Job, settings_of
 from truefit.attaching.libraries import LIGHTNING, derives_from, refuse
 from truefit.attaching.step import Forward, deferred
+from truefit.core.outside import is_library, package_of
 from truefit.integrations.lightning.stand_in import lent
 from truefit.planner.budget_guard import STEPS_IF_UNKNOWN
 
@@ -61,7 +62,7 @@ class LightningAttachment(Attachment):
         if 0 < updates < math.inf:
             job.steps = int(updates - trainer.global_step) * trainer.accumulate_grad_batches
         job.optimizer = next(iter(trainer.optimizers), None)
-        job.scale = scaler.get_scale() / trainer.accumulate_grad_batches if scaler else 1.0
+        job.scale = (scaler.get_scale() if scaler else 1.0) / trainer.accumulate_grad_batches
         job.keeps_gradients = True  # Lightning clears them after the step
         loss = self._run(job)
         return {"loss": loss, **extras[0]} if extras else loss
@@ -76,7 +77,29 @@ class LightningAttachment(Attachment):
         loggers = [each for each in module.modules() if derives_from(each, "LightningModule", *LIGHTNING)]
         contexts = [lent(each, {"log": deferred(each.log), "print": deferred(each.print)}) for each in loggers]
         contexts += [lent(module, {name: own}), lent(trainer, {"_loggers": [*map(_Deferring, trainer.loggers)]})]
-        return Job(forward, batch, kind, {"model": module}, STEPS_IF_UNKNOWN, contexts=[*contexts])
+        contexts += [lent(each, aliases) for each in module.modules() if (aliases := _deferred_aliases(each, loggers))]
+        beside = (trainer.datamodule, *trainer.callbacks)
+        holders = [(each, ()) for each in beside if each is not None and not is_library(package_of(type(each)))]
+        settings = settings_of(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
+        return Job(
+            forward,
+            batch,
+            kind,
+            {"model": module},
+            STEPS_IF_UNKNOWN,
+            holders=[*holders, *settings],
+            contexts=[*contexts],
+        )
+
+
+def _deferred_aliases(module: Any, loggers: list[Any]) -> dict[str, Any]:
+    """For its attributes that hold a bound `log` or `print`, as after `self.write = self.log`."""
+
+    def is_alias(value: Any) -> bool:
+        method = value.func if isinstance(value, partial) else value
+        return inspect.ismethod(method) and method.__name__ in ("log", "print") and method.__self__ in loggers
+
+    return {name: deferred(value) for name, value in vars(module).items() if is_alias(value)}
 
 
 class _Deferring:

@@ -32,7 +32,7 @@ def deferred(function: Callable[..., Any]) -> Callable[..., None]:
     def note(*args: Any, **kwargs: Any) -> None:
         if (calls := _CALLS.get()) is not None:  # a block that is recomputed has made its calls already
             # `loss += penalty` may follow.
-            arguments = tree.map_tensors(lambda t: t if t.ndim else t.detach().clone(), (args, kwargs))
+            arguments = tree.map_tensors(lambda t: t if t.numel() > 1 else t.detach().clone(), (args, kwargs))
             calls.append(_Call(function, arguments))
 
     return note
@@ -59,6 +59,7 @@ class Step(HostedStep):
         self._forward: Forward | None = None
         self._scale = 1.0
         self._last: list[_Call] = []
+        self._texts: list[Any] | None = None
 
     @contextmanager
     def running(self, forward: Forward, scale: float) -> Iterator[None]:
@@ -67,7 +68,7 @@ class Step(HostedStep):
         try:
             yield
         finally:
-            self._forward, self._last, self.earlier = None, [], {}
+            self._forward, self._last, self.earlier, self._texts = None, [], {}, None
             self.effects.passes.clear()
 
     def __call__(self, model: nn.Module, batch: Any) -> dict[str, Any]:
@@ -85,6 +86,8 @@ class Step(HostedStep):
             return {"loss": result}  # which the Engine refuses, by its form
         with torch_private.function_modes_off():
             terms = _terms_of(calls) if has_loss and not self.runs_once else None
+        if terms is not None and not self._has_the_same_texts(calls):
+            terms = None
         self._last = [] if terms is None else calls
         if terms is None or self.is_real:
             self.effects.passes.append((calls, result.detach() if has_loss else result))
@@ -111,6 +114,12 @@ class Step(HostedStep):
 
             calls = [_Call(call.function, tree.map_leaves(whole, call.arguments)) for call in self._last]
         return [partial(function, *args, **kwargs) for function, (args, kwargs) in calls], result
+
+    def _has_the_same_texts(self, calls: list[_Call]) -> bool:
+        """As the first pass on this batch. Text or a flag that follows the rows cannot be put together."""
+        texts = [leaf for call in calls for leaf in tree.leaves(call.arguments) if isinstance(leaf, str | bool)]
+        self._texts = texts if self._texts is None else self._texts
+        return texts == self._texts
 
     @contextmanager
     def _gradients_shown(self) -> Iterator[None]:

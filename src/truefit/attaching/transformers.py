@@ -5,19 +5,21 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truefit.attaching.attachment import Attachment, Job
+from truefit.attaching.attachment import Attachment, Job, settings_of
 from truefit.attaching.libraries import refuse
 from truefit.attaching.step import Forward, deferred
 from truefit.core import tree
+from truefit.core.outside import is_library, package_of
 from truefit.core.structure import forward_replaced
 from truefit.integrations.lightning.stand_in import lent
 from truefit.offload.tensor import OffloadedTensor
 
 _PLAIN_OR_DDP = "Use one process or DDP, or truefit.Trainer, which can shard a model."
-_NOT_THE_STEPS = ("train_dataset", "eval_dataset", "data_collator", "model_wrapped", "optimizer", "lr_scheduler")
+_NOT_THE_STEPS = ("train_dataset", "eval_dataset", "model_wrapped", "optimizer", "lr_scheduler")
 
 
 class TransformersAttachment(Attachment):
@@ -60,11 +62,13 @@ class TransformersAttachment(Attachment):
     def _training_loss(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("return_outputs", args[0] if args else False):
             refuse("return_outputs=True in training_step", "Move what reads the outputs into compute_loss.")
+        if not torch.is_grad_enabled():
+            return self._evaluated(method, model, inputs, *args, **kwargs)
         ddp = ddp_in(model)
         called = ddp or self._trainer.model  # whether to compile it is the plan's choice
         job = self._training_job(lambda batch: method(called, batch, *args, **kwargs), inputs, ddp)
         job.functions = [method]
-        if job.scale != 1 and not _divides_itself(self._trainer, kwargs.get("num_items_in_batch")):
+        if not _divides_itself(self._trainer, kwargs.get("num_items_in_batch")):
             job.scale /= self._trainer.current_gradient_accumulation_steps
         return through(ddp, lambda: self._run(job))
 
@@ -93,13 +97,17 @@ class TransformersAttachment(Attachment):
 
     def _job(self, forward: Forward, inputs: Any, kind: Hashable) -> Job:
         trainer = self._trainer
+        users = (trainer.data_collator, *trainer.callback_handler.callbacks)
+        beside = [(each, ()) for each in users if hasattr(each, "__dict__") and not is_library(package_of(type(each)))]
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        settings = settings_of(filter(None, [trainer.optimizer]), [scheduler])
         return Job(
             # `compute_loss` pops the labels, and adds keys.
             lambda batch: forward(copy.copy(batch) if isinstance(batch, Mapping) else batch),
             inputs,
             kind,
             {"model": trainer.model, **_other_models(trainer)},
-            holders=[(trainer, _NOT_THE_STEPS), (trainer.state, ("log_history",)), (trainer.control, ())],
+            holders=[(trainer, _NOT_THE_STEPS), (trainer.state, ()), (trainer.control, ()), *beside, *settings],
             contexts=[lent(trainer, {"log": deferred(trainer.log)})],
         )
 

@@ -158,8 +158,8 @@ class Outside:
         parts = [("step", function) for function in step.functions]
         for holder, hidden in step.holders:
             self._seen.add(id(holder))
-            name, kind = type(holder).__name__, type(holder)
-            parts += [*self._table(name, _Without(vars(holder), hidden)), (name, kind)]
+            name, kind, table = type(holder).__name__, type(holder), holder if type(holder) is dict else vars(holder)
+            parts += [*self._table(name, _Without(table, hidden)), (name, kind)]
         return parts
 
     def _optimizer(self, name: str, optimizer: Any) -> list[tuple[str, Any]]:
