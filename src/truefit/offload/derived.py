@@ -6,6 +6,8 @@ from truefit.core.absent import Offloaded
 from truefit.offload.blocks import Block
 from truefit.offload.storage import TILE, Storage
 
+_FEW = 2**17  # elements. Larger temporaries leave holes of hundreds of megabytes in the heap during an export
+
 
 class Joined(Block):
     """Each part is cut into so many `runs`, and they take turns."""
@@ -34,7 +36,7 @@ class PlusProduct(Block):
 
     def read(self, start: int, out: Tensor) -> None:
         width = self._matrix.shape[1]
-        for part in out.split(TILE):
+        for part in out.split(max(_FEW, width)):
             rows = slice(start // width, -(-(start + len(part)) // width))
             values = (self._matrix[rows] + self._left[rows] @ self._right * self._scale).to(self._matrix.dtype)
             part.copy_(values.flatten()[start % width :][: len(part)])

@@ -32,6 +32,7 @@ from truefit.engine.objective import Objective
 from truefit.engine.offloading import weights_lent
 from truefit.engine.ready_batches import ready_batches_explained
 from truefit.integrations.lightning.run_info import Position, RunInfo
+from truefit.memory import heap
 from truefit.memory.gauge import PeakMeter
 from truefit.offload.storage import Tier
 from truefit.planner.batch_shape import BatchShape
@@ -239,6 +240,8 @@ class Trainer:
             loop.run.expected_memory = choice.footprint.total if choice.footprint else None
             loop.display.say(choice.headline())
             loop.fit()
+        if self.memory is not None:  # nothing keeps the heap below it any more, and an export may follow
+            heap.release(strategy.device)
         loop.run.peak_memory = max(loop.run.peak_memory, loop.meter.peak)
         loop.display.finished(loop.run)
         return loop.run
