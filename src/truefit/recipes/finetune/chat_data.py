@@ -14,6 +14,7 @@ from truefit.recipes.finetune.read_context import BadSample
 from truefit.recipes.finetune.rows import Kind, RowReader
 from truefit.recipes.finetune.token_store import padded, padding_of
 from truefit.recipes.finetune.tokens import Encoder
+from truefit.recipes.finetune.wording import listed, say
 
 
 def chat_data(
@@ -31,10 +32,14 @@ def chat_data(
     if isinstance(chats, str | Mapping) or not isinstance(chats, Iterable):
         raise DataError(f"chats must be a list of chats or a Dataset, not {type(chats).__name__}.")
     reader, encoder = RowReader(), Encoder(tokenizer, whole_number("max_length", max_length, least=4))
-    samples, cut = [], 0
+    samples, cut, unused = [], 0, dict[str, None]()
     for index, chat in enumerate(chats):
         try:
-            reading = reader.read(as_row({"messages": chat} if isinstance(chat, list | tuple) else chat))
+            reading = reader.read(
+                as_row(
+                    {"messages": chat} if isinstance(chat, list | tuple) else chat, is_arrow=hasattr(chats, "features")
+                )
+            )
             if reading.kind is not Kind.CHATS:
                 raise BadSample(f"it holds {reading.kind.value}, and no messages")
             ids, labels, was_cut = encoder.chat(**reading.value)
@@ -42,6 +47,9 @@ def chat_data(
             raise DataError(f"chats[{index}]: {cause}.") from None
         samples.append({"input_ids": torch.tensor(ids), "labels": torch.tensor(labels)})
         cut += was_cut
+        unused |= dict.fromkeys(reading.unused)
+    if unused:
+        say(f"Not used: {listed(unused)}.")
     if cut:
         warn(f"Cut {cut:,} of {counted(len(samples), 'chat')} to max_length={max_length}.")
     return samples, partial(padded, padding_of(tokenizer, len(tokenizer)))

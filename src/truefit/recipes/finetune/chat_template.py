@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
@@ -11,6 +12,7 @@ from truefit.recipes.finetune.read_context import BadSample
 from truefit.recipes.finetune.wording import cause_of, quoted, say
 
 _MARKER = "\ue000answer\ue001"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ENDING = 16  # characters by which the end of a turn is found again
 _MUST_BE_SHOWN = ("tools", "tool_calls")
 _NEVER_NEEDED = ("role", "content", SCORED, "tool_call_id")
@@ -20,17 +22,23 @@ _WAY_OUT = "Choose a model that has been made for tools, or set chat_template in
 class Template:
     """A tokenizer's chat template, with the options of one row, such as its tools."""
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
+    def __init__(self, tokenizer: Any, options: dict[str, Any], began: datetime | None = None) -> None:
+        """A template that writes the date is given the one on which the run `began`, so that it can resume."""
+        self._tokenizer, self._options, self._began = tokenizer, options, began or datetime.now()
 
     def rendered(self, messages: list[Message], *, asking: bool = False) -> str:
         shown = [{key: value for key, value in message.items() if key != SCORED} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                shown, tokenize=False, add_generation_prompt=asking, **self._options
+                shown, tokenize=False, add_generation_prompt=asking, **self._dated() | self._options
             )
         except Exception as error:  # a template raises what it likes, as for roles that do not alternate
             raise BadSample(f"the chat template refuses it: {cause_of(error)}") from None
+
+    def _dated(self) -> dict[str, str]:
+        source = self._tokenizer.get_chat_template(None, self._options.get("tools"))
+        dated, count = _NOW.subn(lambda call: json.dumps(self._began.strftime(call[2])), source)
+        return {"chat_template": dated} if count else {}
 
     def asked(self, messages: list[Message]) -> str:
         """Up to where the answer starts. Some templates have no prompt for generating, and show it only in a turn."""
@@ -86,7 +94,9 @@ class Template:
         """The keys, but for the `settled` ones, without which the text is the same. The others join those."""
         keys = {key for message in messages for key in message if key not in _NEVER_NEEDED} | {*self._options}
         for key in sorted(keys - settled):
-            template = Template(self._tokenizer, {name: v for name, v in self._options.items() if name != key})
+            template = Template(
+                self._tokenizer, {name: v for name, v in self._options.items() if name != key}, self._began
+            )
             try:
                 is_shown = template.rendered([{k: v for k, v in m.items() if k != key} for m in messages]) != text
             except BadSample:
@@ -100,8 +110,8 @@ class Template:
 class Audit:
     """Refuses a chat that its template would change the meaning of, and says once what else it passes over."""
 
-    def __init__(self) -> None:
-        self._settled = set[str]()
+    def __init__(self, *, reads_content: bool = True) -> None:
+        self._settled, self._reads_content = set[str](), reads_content
 
     def check(self, template: Template, text: str, messages: list[Message]) -> None:
         for key in list(template.left_out(text, messages, self._settled)):
@@ -113,6 +123,8 @@ class Audit:
             if template.rendered(marked) == text:
                 raise BadSample(f"the chat template leaves the tools' results out. {_WAY_OUT}")
             self._settled.add("tool")
+        for number in range(len(messages)) if self._reads_content else ():
+            self._check_message(template, text, messages, number)
         for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
             arguments = call.get("arguments")
             if isinstance(arguments, str) and '"' in arguments and json.dumps(arguments, ensure_ascii=False) in text:
@@ -121,6 +133,28 @@ class Audit:
                     "The arguments of tool calls are text, which the chat template puts in quotes once more. The "
                     "model will learn that. Write them as objects instead.",
                 )
+
+    def _check_message(self, template: Template, text: str, messages: list[Message], number: int) -> None:
+        def is_same_with(**change: Any) -> bool:
+            try:
+                return template.rendered([*messages[:number], message | change, *messages[number + 1 :]]) == text
+            except BadSample:
+                return False
+
+        message = messages[number]
+        content, calls = message["content"], message.get("tool_calls", ())
+        content = content.strip() if isinstance(content, str) else ""
+        kind = f"{message['role']} {number > 0} {min(len(calls), 2)} {bool(content)}"
+        if kind in self._settled and content in text:
+            return
+        if content and is_same_with(content=_MARKER):
+            what = f"the text of message {number + 1}, from {quoted(message['role'])},"
+            raise BadSample(f"the chat template leaves {what} out. Change that message, or the chat_template")
+        if calls[1:] and is_same_with(tool_calls=calls[:-1]):
+            raise BadSample(f"the chat template leaves a call of message {number + 1} out. {_WAY_OUT}")
+        self._settled.add(kind)
+        if message["role"] != "tool" and any(word not in text for word in re.findall(r"\w+", content, re.ASCII)):
+            self._say_once("parts", "The chat template leaves a part of some messages out, such as their <think>.")
 
     def _say_once(self, about: str, notice: str) -> None:
         if about not in self._settled:

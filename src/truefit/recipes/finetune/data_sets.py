@@ -36,7 +36,7 @@ def given_rows(name: str, data: Any, context: ReadContext) -> Iterator[Row]:
     """Of a `datasets.Dataset`, a stream of that library's, or any iterable of mappings."""
     features = getattr(data, "features", None) or {}
     classes = {key: feature.names for key, feature in features.items() if hasattr(feature, "names")}
-    return _rows(name, data, classes, {}, context)
+    return _rows(name, data, classes, {}, context, is_arrow=hasattr(data, "features"))
 
 
 def is_hub_name(data: Path, suffixes: Iterable[str]) -> bool:
@@ -62,11 +62,13 @@ def hub_rows(name: str, data: Any, context: ReadContext) -> Iterator[Row]:
         yield from given_rows(name, data, context)
 
 
-def as_row(row: Any, types: Mapping[str, Any] = {}, classes: Mapping[str, list[str]] = {}) -> dict[str, Any]:
+def as_row(
+    row: Any, types: Mapping[str, Any] = {}, classes: Mapping[str, list[str]] = {}, *, is_arrow: bool = True
+) -> dict[str, Any]:
     """`types` are Arrow's, and `classes` the names of the numbers in some columns."""
     if not isinstance(row, Mapping):
         raise BadSample(f'it is a {type(row).__name__}, and must be a dict such as {{"text": "..."}}')
-    plain = {str(key): _plain(value, types.get(key)) for key, value in row.items()}
+    plain = {str(key): _plain(value, types.get(key), is_arrow) for key, value in row.items()}
     for key, names in classes.items():
         if isinstance(index := plain.get(key), int):  # -1 stands for no class
             plain[key] = names[index] if 0 <= index < len(names) else None
@@ -96,31 +98,38 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _rows(
-    name: str, rows: Iterable[Any], classes: dict[str, list[str]], types: dict[str, Any], context: ReadContext
+    name: str,
+    rows: Iterable[Any],
+    classes: dict[str, list[str]],
+    types: dict[str, Any],
+    context: ReadContext,
+    *,
+    is_arrow: bool = True,
 ) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         try:
-            plain = as_row(row, types, classes)
+            plain = as_row(row, types, classes, is_arrow=is_arrow)
         except BadSample as cause:
             context.bad_sample(f"{name}, row {number}", cause)
         else:
             yield f"{name}, row {number}", plain
 
 
-def _plain(value: Any, kind: Any) -> Any:
+def _plain(value: Any, kind: Any, is_arrow: bool) -> Any:
     """As JSON has it. Arrow gives each struct the keys of all the others, as nulls, which a template would show."""
     if isinstance(value, str):
         return parsed(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if hasattr(value, "tolist"):
-        return _plain(value.tolist(), kind)
+        return _plain(value.tolist(), kind, is_arrow)
     if isinstance(value, Mapping):
-        return {key: _plain(v, None if kind is None else kind[key].type) for key, v in value.items() if v is not None}
+        kept = ((key, item) for key, item in value.items() if item is not None or not is_arrow)
+        return {key: _plain(item, None if kind is None else kind[key].type, is_arrow) for key, item in kept}
     if isinstance(value, list | tuple):
         if hasattr(kind, "item_type"):  # a map comes as pairs
-            return {key: _plain(item, kind.item_type) for key, item in value}
-        return [_plain(item, getattr(kind, "value_type", None)) for item in value]
+            return {key: _plain(item, kind.item_type, is_arrow) for key, item in value}
+        return [_plain(item, getattr(kind, "value_type", None), is_arrow) for item in value]
     return value
 
 

@@ -39,7 +39,8 @@ def dry_run(job: Job, settings: Settings, context: ReadContext) -> int | None:
 
     weights = sum(weight.nbytes for weight in job.model.parameters())
     trained = sum(weight.nbytes for weight in job.model.parameters() if weight.requires_grad)
-    state, smallest = {"gradients": trained, "optimizer state": _MOMENTS * trained}, _smallest_budget(task, settings)
+    state = {"gradients": trained, "optimizer state": _MOMENTS * trained}
+    smallest = _smallest_budget(task, settings, has_pairs=bool(job.preferences))
     print(_table("Memory, with nothing offloaded and before activations", {"weights": weights, **state}))
     if smallest is None:
         print("The smallest budget cannot be told: even one sample runs out of memory. Lower --max-length.")
@@ -60,7 +61,7 @@ def dry_run(job: Job, settings: Settings, context: ReadContext) -> int | None:
     return smallest
 
 
-def _smallest_budget(task: Task, settings: Settings) -> int | None:
+def _smallest_budget(task: Task, settings: Settings, *, has_pairs: bool) -> int | None:
     """The planner's own, for the plan that offloads all. That holds one block at a time, so a few need be run."""
     try:
         with _few_blocks(task.model) as skipped:
@@ -69,7 +70,9 @@ def _smallest_budget(task: Task, settings: Settings) -> int | None:
         if not is_about_shapes(error):
             raise
         needed, skipped = _needed(task, settings), []
-    gradients = sum(p.nbytes for block in skipped for p in block.parameters() if p.requires_grad and settings.lora)
+    # Pairs take two passes, and autograd holds the gradients of one until the other has come.
+    are_held = settings.lora or has_pairs
+    gradients = sum(p.nbytes for block in skipped for p in block.parameters() if p.requires_grad and are_held)
     return needed and -(-(needed + gradients + _BEYOND_THE_PLAN + _FOR_A_BLOCK * len(skipped)) // 10**7) * 10**7
 
 

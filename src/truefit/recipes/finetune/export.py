@@ -27,8 +27,11 @@ _GENERATION = "generation_config.json"
 _CHECKED_AT_ONCE = 2**21
 
 
-def export(job: Job, settings: Settings, *, offloaded: bool) -> None:
-    """The model's LoRA is merged for good. One that was `offloaded` is as large as it came, by default."""
+def export(job: Job, settings: Settings, *, offloaded: bool) -> bool:
+    """The model's LoRA is merged for good. One that was `offloaded` is as large as it came, by default.
+
+    True says that the model has been rounded to 16 bits.
+    """
     out = settings.out
     headed = job.model if isinstance(job.model, HeadedBackbone) else None
     model = headed.backbone if headed else job.model
@@ -48,7 +51,7 @@ def export(job: Job, settings: Settings, *, offloaded: bool) -> None:
                 model.generation_config.to_json_file(draft / _GENERATION)
             save_the_rest(draft)
         if settings.adapter_only:
-            return
+            return False
         merge_in_place(model)
     if settings.export_dtype:
         _convert(job.model, getattr(torch, settings.export_dtype))
@@ -59,6 +62,7 @@ def export(job: Job, settings: Settings, *, offloaded: bool) -> None:
     with _replacing(out / MODEL) as draft:
         _save(model, draft)
         save_the_rest(draft)
+    return model.dtype.itemsize == 2
 
 
 def _convert(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -53,6 +53,7 @@ class Job:
     source: str = ""
     stored_dtype: torch.dtype | None = None
     revision: int = REVISION
+    began: str | None = None  # the time that chat templates are told
     tokenized: Tokenized | None = None
     speaker: Speaker | None = None
     is_chat: bool = False

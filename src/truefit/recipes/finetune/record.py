@@ -4,7 +4,9 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,13 @@ def read_record(out: Path) -> dict[str, Any]:
 def revision_of(out: Path) -> int:
     is_begun = os.path.isdir(out) and any(out.glob("checkpoints/step-*"))  # noqa: PTH112
     return 1 if is_begun and read_record(out).get("revision", 1) == 1 else REVISION
+
+
+def began_at(out: Path) -> datetime:
+    """Now, unless `out` holds a run."""
+    with suppress(KeyError, ValueError, TypeError):
+        return datetime.fromisoformat(read_record(out)["began"])
+    return datetime.now().replace(microsecond=0)
 
 
 def earlier_scores(out: Path, identity: Mapping[str, Any]) -> dict[str, float]:

@@ -21,8 +21,9 @@ CHAT_KEYS = ("messages", "conversations", "conversation")
 _VERDICTS = ("label", "kto_tag")
 _WEIGHTS = ("weight", "sample_weight")
 _ONLY_FOR_CHATS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _NOT_HONOURED = (
-    *("labels", "loss_mask", "completion_mask", "assistant_masks", "margin", "rejected_response"),
+    *(*_MASKS, "labels", "margin", "rejected_response"),
     *("image", "images", "audio", "audios", "video", "videos"),
 )
 _LIST_OF_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
@@ -127,6 +128,9 @@ class RowReader:
                     f"it has {quoted(near)} and no 'label'. Correct the key, or name it with --label-column"
                 )
             _refuse_weights(row)
+            if self._revision > 1:
+                _refuse_verdicts(row)
+                _refuse_unused(row, _MASKS)
         return Reading(Kind.TEXTS, text, None, row.unused())
 
 
@@ -171,6 +175,8 @@ def _pair(row: _Row) -> tuple[Kind, list[Any]]:
         prompt, answers = answers[0][:shared], [answer[shared:] for answer in answers]
         if not all(answers) or any(answer[0]["role"] != "assistant" for answer in answers):
             raise BadSample("its 'chosen' and 'rejected' must be two answers to the same messages")
+        if _are_messages(row.get("prompt")) and (given := _prompt(row)) and not all(m in prompt for m in given):
+            prompt = [*given, *prompt]  # as TRL does, such as a system message
     if not prompt:
         raise BadSample(f"it has no 'prompt', only {listed(row)}")
     return Kind.CHAT_PAIRS, [_chat(row, _joined(prompt, answer)) for answer in answers]
@@ -223,8 +229,7 @@ def _refuse_weights(row: _Row) -> None:
             raise BadSample(f"its {quoted(key)} is not 1, and rows cannot be weighted. Remove the row or the key")
 
 
-def _refuse_what_is_left(row: _Row) -> None:
-    _refuse_weights(row)
+def _refuse_verdicts(row: _Row) -> None:
     for key in _VERDICTS:
         if row.has(key) and not truth_of(row[key]):
             raise BadSample(
@@ -232,9 +237,18 @@ def _refuse_what_is_left(row: _Row) -> None:
                 "Remove such rows, or pair them with good ones as 'chosen' and 'rejected'. If the key means something "
                 "else, rename it"
             )
+
+
+def _refuse_unused(row: _Row, keys: Collection[str]) -> None:
+    if key := next((key for key in row.unused() if key in keys), None):
+        raise BadSample(f"it has {quoted(key)}, which cannot be honoured. Remove the key")
+
+
+def _refuse_what_is_left(row: _Row) -> None:
+    _refuse_weights(row)
+    _refuse_verdicts(row)
+    _refuse_unused(row, _NOT_HONOURED)
     for key in row.unused():
-        if key in _NOT_HONOURED:
-            raise BadSample(f"it has {quoted(key)}, which cannot be honoured. Remove the key")
         if key in _ONLY_FOR_CHATS:
             raise BadSample(
                 f"it has {quoted(key)}, which needs a chat template. Write the prompt as a list of messages"

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from truefit.checkpoint.folder import RunFolder
 from truefit.checkpoint.store import Store
 from truefit.core import randomness
@@ -35,6 +37,7 @@ from truefit.training.run import Callback, Run
 from truefit.training.trainer import Trainer
 
 _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES, _MOST_BETWEEN_SAVES = 20, 5, 200
+_WORTH_SAYING = 0.1  # of what training has changed the loss by
 _QUICKER_THAN_PLANNING = 200  # pairs to score
 
 
@@ -59,8 +62,11 @@ def run(prepare: Callable[[], Job], settings: Settings, context: ReadContext) ->
             record = _Record(job, settings, context, identity)
             after, plan = _train(record, loggers)
         with Store(out).locked(), heap.set_to(randomness.CPU, "lean"):
-            export(job, settings, offloaded="weights" in plan.offload)
+            buffers = {name: buffer.clone() for name, buffer in job.model.named_buffers()}
+            narrowed = export(job, settings, offloaded="weights" in plan.offload)
             record.write(after)
+        if narrowed:
+            _score_the_export(job, settings, buffers, record.before["loss"], after["loss"])
     model, adapter = None if settings.adapter_only else out / MODEL, out / ADAPTER if settings.lora else None
     print(_table(record.before, after))
     if record.answers:
@@ -101,6 +107,7 @@ class _Record(Callback):
         job, settings = self.job, self.settings
         about: dict[str, Any] = {"model": settings.model, "source": job.source, "classes": job.classes}
         about |= {"identity": self.identity, "revision": job.revision, "chat": job.is_chat, "answers": self.answers}
+        about["began"] = job.began
         about["adapter_only"] = settings.adapter_only if after else bool(self.exported)
         write_record(settings.out, about, before=self.before, **({"after": after} if after else {}))
 
@@ -148,6 +155,21 @@ def _train(record: _Record, loggers: list[Callback]) -> tuple[dict[str, float], 
     for answer, text in zip(record.answers, _answers(job, settings, prompts), strict=False):
         answer["after"] = text
     return scores | _ranking(job, settings), plan
+
+
+def _score_the_export(job: Job, settings: Settings, buffers: dict[str, Tensor], before: float, after: float) -> None:
+    """An update that is smaller than a 16-bit weight's last digit is rounded away."""
+    job.model.float()
+    for name, buffer in job.model.named_buffers():
+        if buffer.is_floating_point() and name in buffers:  # such as a table of positions, which is not exported
+            buffer.copy_(buffers[name])
+    with _without_cache(job.model):
+        found = Trainer(**_where(settings), progress=False).evaluate(task_of(job, settings))["loss"]
+    if found - after > _WORTH_SAYING * abs(before - after):
+        say(
+            f"Rounding has undone some of the training: the export's loss is {found:.4f}, not {after:.4f}. Run the "
+            "same command with --export-dtype float32 to keep all of it."
+        )
 
 
 def _where(settings: Settings) -> dict[str, Any]:

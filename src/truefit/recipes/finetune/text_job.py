@@ -14,6 +14,7 @@ from truefit.recipes.finetune.job import USUAL_BETA, Job
 from truefit.recipes.finetune.preferences import Preferences, dpo_step
 from truefit.recipes.finetune.pretrained import Pretrained
 from truefit.recipes.finetune.read_context import ReadContext
+from truefit.recipes.finetune.record import began_at
 from truefit.recipes.finetune.rows import PAIRED, TEMPLATED, Kind
 from truefit.recipes.finetune.samples import Part
 from truefit.recipes.finetune.settings import TextSettings
@@ -38,7 +39,7 @@ def text_job(settings: TextSettings, data: TextData, context: ReadContext) -> Jo
 
     length = _length(settings, model, tokenizer, data.kind)
     tokens = token_store.Tokens(context, source.name, model.get_input_embeddings().weight.shape[0])
-    encoder = Encoder(tokenizer, length, data.revision)
+    encoder = Encoder(tokenizer, length, data.revision, began := began_at(settings.out))
     if data.kind is Kind.PROSE:
         stored = token_store.blocks(settings, data, encoder, tokens, length)
     else:
@@ -60,6 +61,7 @@ def text_job(settings: TextSettings, data: TextData, context: ReadContext) -> Jo
         source=source.source,
         stored_dtype=source.stored_dtype,
         revision=data.revision,
+        began=began.isoformat(),
         tokenized=stored,
         speaker=None if is_classifier else _speaker(model, tokenizer, encoder, is_chat),
         is_chat=is_chat,

@@ -1,5 +1,6 @@
 """Turning rows into tokens, and marking those that carry a loss."""
 
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -28,9 +29,10 @@ class Encoder:
         turn_stop: the token that ends a turn under the chat template. If it has none, `stop_text` may do that.
     """
 
-    def __init__(self, tokenizer: Any, length: int, revision: int = REVISION) -> None:
+    def __init__(self, tokenizer: Any, length: int, revision: int = REVISION, began: datetime | None = None) -> None:
         self._tokenizer, self._length, self._characters = tokenizer, length, length * _LONGEST_TOKEN
-        self._revision, self._audit = revision, Audit()
+        self._revision, self._audit = revision, Audit(reads_content=revision > 1)
+        self._began = began or datetime.now()
         first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.opening = [first] if tokenizer("a")["input_ids"][:1] == [first] else []
         self.closing = [] if last is None else [last]
@@ -68,10 +70,16 @@ class Encoder:
         return self.completion(["", text])
 
     def completion(self, pair: list[str]) -> Encoded:
-        """The prompt has the tokens that it will have when the model is asked, also if it ends inside a word."""
+        """The prompt has the tokens that it will have when the model is asked, also if it ends inside a word.
+
+        Unless that changes the text: some tokenizers put a space before a completion that stands alone.
+        """
         prompt, ids, clipped = self._joined(pair)
         if pair[0] and (ids[: len(prompt)] != prompt or self._revision == 1):
-            ids = prompt + self._closed(self.plain(pair[1][: self._characters]))
+            apart = prompt + self._closed(self.plain(pair[1][: self._characters]))
+            if self._revision > 1 and self._tokenizer.decode(apart) != self._tokenizer.decode(ids):
+                return self.completions([pair])[0]
+            ids = apart
         return self._fitted(Encoded(ids, [IGNORED] * len(prompt) + ids[len(prompt) :], clipped))[0]
 
     def completions(self, pairs: list[list[str]]) -> list[Encoded]:
@@ -95,7 +103,7 @@ class Encoder:
         return ids if ids[-1:] == self.closing else ids + self.closing
 
     def _whole_chat(self, chat: Chat) -> Encoded:
-        template, clipped = Template(self._tokenizer, chat["options"]), self._clipped(chat["messages"])
+        template, clipped = Template(self._tokenizer, chat["options"], self._began), self._clipped(chat["messages"])
         messages, text = template.accepted(clipped)
         self._audit.check(template, text, messages)
         tokens = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
