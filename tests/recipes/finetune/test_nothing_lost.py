@@ -80,7 +80,8 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path, monkey
         patch.setattr(record, "datetime", Yesterday)
         patch.setattr("transformers.utils.chat_template_utils.datetime", Yesterday)
         first = truefit.finetune(model, CHATS, tmp_path / "run", steps=1, **options)
-    assert truefit.finetune(model, CHATS, tmp_path / "run", steps=2, **options).before == first.before
+    with pytest.warns(truefit.TruefitWarning, match="The schedule was for 1 steps"):
+        assert truefit.finetune(model, CHATS, tmp_path / "run", steps=2, **options).before == first.before
 
 
 @pytest.mark.slow
