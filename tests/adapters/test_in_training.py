@@ -46,7 +46,7 @@ def test_a_budget_error_says_what_lora_would_need():
     with pytest.raises(BudgetError, match=r"LoRA of rank 8 would train 96,056 of") as error:
         find_plan(make_task(model, optimizer=torch.optim.AdamW), "1MB")
     needed = parse_memory(re.search(r"in a budget of about (.*?B):", str(error.value))[1])
-    assert needed < error.value.needed - 150e6
+    assert needed < error.value.needed - 8 * 2000 * 2000  # gradients and state are offloaded, but for one at a time
     assert fit(adapted(model), memory=needed).peak_memory <= needed
 
 

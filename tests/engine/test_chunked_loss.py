@@ -94,6 +94,7 @@ def test_the_update_is_that_of_a_plain_loop(name, plan):
     assert makes_logits(task, WHOLE) == (name in READ)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", [WHOLE, Plan(chunked_loss=True, micro_batch=2, trim=True, recompute=True)])
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "llama"])
 def test_transformers(name, plan):

@@ -175,6 +175,7 @@ def in_blocks(rule):
     return make_task(nn.Sequential(Stateful(rule), nn.Linear(3, 4).double(), Stateful(rule)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [warm_up, unread_average, tensor_counter])
 def test_state_in_a_block_advances_once_between_split_calls(rule):
     assert_takes_split_calls(in_blocks(rule), Plan(micro_batch=2), epochs=27)

@@ -346,6 +346,7 @@ def test_a_step_with_state_runs_once_for_each_update(build):
     assert_exact(build, CALLS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", STATEFUL)
 def test_planning_and_verify_put_that_state_back(build):
     def verified():

@@ -125,6 +125,7 @@ def assert_runs_whole(build, plan, cause, **options):
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict(), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "use", "cause"), MIXING.values(), ids=MIXING)
 def test_layers_that_mix_graphs_run_whole(layer, use, cause):
     assert_runs_whole(lambda: task_of(Network(layer=layer(), use=use)), Plan(micro_batch=2), cause, max_steps=1)

@@ -99,6 +99,7 @@ def test_training_has_a_plain_loops_bits_and_leaves_the_files(base, adapt, offlo
     assert values(model) == values(expected) and contents(base) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapt", [with_lora, slow(lambda model: model)], ids=["lora", "all"])
 def test_in_tiles_micro_batches_and_chunks(base, adapt, small_tiles):
     expected, losses = plain_loop(task_of(adapt(loaded(base, dtype=torch.float64))))
