@@ -61,7 +61,7 @@ def text_job(settings: TextSettings, data: TextData, context: ReadContext) -> Jo
         source=source.source,
         stored_dtype=source.stored_dtype,
         revision=data.revision,
-        began=began.isoformat(),
+        began=began.isoformat() if "strftime_now" in str(tokenizer.chat_template) else None,
         tokenized=stored,
         speaker=None if is_classifier else _speaker(model, tokenizer, encoder, is_chat),
         is_chat=is_chat,

@@ -12,6 +12,7 @@ from truefit.recipes.finetune.rows import Chat
 
 IGNORED = -100
 
+_SPACES = ("▁", "Ġ")  # as SentencePiece and byte-level tokens write one
 _LONGEST_TOKEN = 64  # characters, on average over a row. A tokenizer takes over 100 bytes for each that it is given
 
 
@@ -76,10 +77,11 @@ class Encoder:
         """
         prompt, ids, clipped = self._joined(pair)
         if pair[0] and (ids[: len(prompt)] != prompt or self._revision == 1):
-            apart = prompt + self._closed(self.plain(pair[1][: self._characters]))
-            if self._revision > 1 and self._tokenizer.decode(apart) != self._tokenizer.decode(ids):
+            alone = self._closed(self.plain(pair[1][: self._characters]))
+            is_spaced = "".join(self._tokenizer.convert_ids_to_tokens(alone[:1])).startswith(_SPACES)
+            if self._revision > 1 and is_spaced and not pair[1].startswith((" ", *_SPACES)):
                 return self.completions([pair])[0]
-            ids = apart
+            ids = prompt + alone
         return self._fitted(Encoded(ids, [IGNORED] * len(prompt) + ids[len(prompt) :], clipped))[0]
 
     def completions(self, pairs: list[list[str]]) -> list[Encoded]:
