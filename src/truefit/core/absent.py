@@ -28,6 +28,12 @@ class Offloaded(Tensor):
         raise NotImplementedError
 
 
+def is_strided(value: Any) -> bool:
+    """Whether it is an ordinary tensor or parameter, in memory or offloaded."""
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    return is_plain or isinstance(value, Offloaded)
+
+
 def memory_behind(tensor: Tensor) -> Any:
     """The same object for all views of a strided tensor, wherever its values are."""
     return tensor.backing if isinstance(tensor, Offloaded) else tensor.untyped_storage()

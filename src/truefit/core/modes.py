@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import tree
-from truefit.core.absent import Offloaded, is_absent, memory_behind
+from truefit.core.absent import Offloaded, is_absent, is_strided, memory_behind
 from truefit.core.places import binding
 from truefit.core.torch_private import TorchDispatchMode, written_arguments
 
@@ -91,7 +91,7 @@ def _modes(modules: Sequence[nn.Module]) -> list[bool]:
 def _switch(modules: Sequence[nn.Module], undo: ExitStack, switch: Callable[[], None]) -> None:
     """Adds to `undo` what takes back the changes that `switch` makes to parameters and buffers."""
     own = {tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))}
-    tensors = [tensor for tensor in own if _is_plain(tensor)]
+    tensors = [tensor for tensor in own if is_strided(tensor)]
     before = [binding("", tensor) for tensor in tensors]
     try:
         with _OldValues(tensors, undo):
@@ -114,7 +114,7 @@ class _OldValues(TorchDispatchMode):
             self._unwritten.setdefault(memory_behind(tensor), []).append(tensor.data)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for written in filter(_is_plain, tree.tensors(list(written_arguments(op, args, kwargs or {})))):
+        for written in filter(is_strided, tree.tensors(list(written_arguments(op, args, kwargs or {})))):
             for data in self._unwritten.pop(memory_behind(written), []):
                 if isinstance(data, Offloaded):
                     self._undo.callback(data.copy_, data.clone())
@@ -127,8 +127,3 @@ class _OldValues(TorchDispatchMode):
         self._file.seek(offset)
         saved = np.frombuffer(bytearray(self._file.read(data.nbytes)), np.uint8)
         data.copy_(torch.from_numpy(saved).view(data.dtype).view(data.shape))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return dense or isinstance(tensor, Offloaded)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import randomness, tree
-from truefit.core.absent import Offloaded, is_absent, memory_behind
+from truefit.core.absent import Offloaded, is_absent, is_strided, memory_behind
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
 from truefit.core.modes import modes_tried, set_modes
@@ -172,7 +172,7 @@ class Snapshot:
     ) -> None:
         """`weights` keeps what each is bound to. Logs are put back in the first `logs` of `outside`, or in all."""
         own = [pair for module in modules for pair in module.named_parameters(recurse=False)] if weights else []
-        self._weights = [binding(name, weight) for name, weight in own if _is_strided(weight) and not is_absent(weight)]
+        self._weights = [binding(name, weight) for name, weight in own if is_strided(weight) and not is_absent(weight)]
         self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
@@ -198,7 +198,7 @@ class Snapshot:
     def outside_name_of(self, tensors: Iterable[Tensor]) -> str | None:
         """The name of one of them, or of a tensor with the same memory, if the state outside has any."""
         storages = {id(memory_behind(tensor)) for tensor in tensors}
-        own = (pair for outside in self.outside for pair in outside.tensors if storages and _is_strided(pair[1]))
+        own = (pair for outside in self.outside for pair in outside.tensors if storages and is_strided(pair[1]))
         return next((name for name, tensor in own if id(memory_behind(tensor)) in storages), None)
 
     def rebound_weight(self) -> str | None:
@@ -352,19 +352,19 @@ class _CopyOnWrite(TorchDispatchMode):
         statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
         for written in (*written_arguments(op, args, kwargs or {}), *statistics):
             for tensor in tree.tensors(written):
-                if _is_strided(tensor) and not self._is_free(memory := memory_behind(tensor)):
+                if is_strided(tensor) and not self._is_free(memory := memory_behind(tensor)):
                     for owner in self._owners.get(id(memory), [tensor.detach()]):
                         if (view := view_of(owner)) not in self._views:
                             self._views.add(view)
                             self.copies[owner] = owner.detach().clone()
         result = op(*args, **(kwargs or {}))
         given = [] if op is torch.ops.aten.lift_fresh.default else tree.tensors(args)
-        old = {id(memory_behind(tensor)) for tensor in given if _is_strided(tensor)}
-        self._set_free([t for t in tree.tensors(result) if _is_strided(t) and id(memory_behind(t)) not in old])
+        old = {id(memory_behind(tensor)) for tensor in given if is_strided(tensor)}
+        self._set_free([t for t in tree.tensors(result) if is_strided(t) and id(memory_behind(t)) not in old])
         return result
 
     def _set_free(self, tensors: list[Any]) -> None:
-        self._free.update(memory_behind(tensor) for tensor in tensors if _is_strided(tensor))
+        self._free.update(memory_behind(tensor) for tensor in tensors if is_strided(tensor))
 
     def _is_free(self, memory: Any) -> bool:
         return memory in self._free or getattr(memory, "is_gradient", False)  # offloaded where no mode sees it
@@ -372,10 +372,6 @@ class _CopyOnWrite(TorchDispatchMode):
 
 def is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
-
-
-def _is_strided(value: Any) -> bool:
-    return is_dense(value) or isinstance(value, Offloaded)
 
 
 def _form(tensor: Tensor) -> Hashable:

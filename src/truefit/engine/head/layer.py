@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from truefit.core import torch_private
-from truefit.core.absent import Offloaded
+from truefit.core.absent import is_strided
 from truefit.core.errors import LeverFailed
-from truefit.core.state import is_dense
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.engine.head.chunks import cannot_chunk
 from truefit.engine.head.logits import Projection, Terms
@@ -74,7 +73,7 @@ def put_off(head: nn.Linear, *, training: bool, has_room: bool) -> Iterator[None
 
 
 def _is_usual(tensor: Tensor) -> bool:
-    return (is_dense(tensor) or isinstance(tensor, Offloaded)) and tensor.ndim > 1 and tensor.is_floating_point()
+    return is_strided(tensor) and tensor.ndim > 1 and tensor.is_floating_point()
 
 
 def _autocast(tensor: Tensor) -> Tensor:
