@@ -101,7 +101,7 @@ def writes_lost(monkeypatch):
 
 
 def error_not_recognised(monkeypatch):
-    monkeypatch.setattr("truefit.planner.budget_guard.is_out_of_memory", lambda error: False)
+    monkeypatch.setattr("truefit.planner.replanning.is_out_of_memory", lambda error: False)
 
 
 def checkpoint_not_found(monkeypatch):

@@ -1,0 +1,123 @@
+"""What a run knows of its data, and finding a plan for that."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from truefit.batches.batch import Batch
+from truefit.core.arguments import format_bytes
+from truefit.core.errors import BudgetError
+from truefit.core.failures import is_out_of_memory
+from truefit.core.plan import Plan
+from truefit.core.state import untouched
+from truefit.data.source import Source
+from truefit.engine.runner import Runner
+from truefit.memory import gauge, heap
+from truefit.planner.allocator import Allocator
+from truefit.planner.batch_shape import BatchShape
+from truefit.planner.choice import Choice
+from truefit.planner.forecast import Forecast, workers_share
+from truefit.planner.planner import Planner
+from truefit.planner.shortfall import over_budget
+from truefit.planner.survey import survey
+
+SAME_RUNTIME = 0.02  # of the budget: growth that the margin of a forecast covers
+
+
+class Planning:
+    """It finds plans and adopts none.
+
+    Attributes:
+        sources: the data that plans are sized for, each with the most batches that are taken of it.
+        in_hand: the only data, if there is no Source.
+        trusted: batches that need no probe.
+        planner: none until something has been probed.
+        held: the memory that was in use when it last planned.
+    """
+
+    def __init__(self, runner: Runner, budget: int, *, is_stated: bool, may_be_inexact: bool) -> None:
+        self._runner, self.budget, self._may_be_inexact = runner, budget, may_be_inexact
+        self.base = Plan(precision=runner.plan.precision, exact=runner.plan.exact)
+        self.allocator = Allocator(runner, budget, is_stated=is_stated)
+        self.sources: list[tuple[Source, int | None]] = []
+        self.in_hand: Batch | None = None
+        self.trusted: list[BatchShape] = []
+        self.planner: Planner | None = None
+        self.held = 0
+
+    def known(self) -> list[BatchShape]:
+        return [*self.trusted, *(self.planner.forecast.batch_shapes if self.planner else ())]
+
+    def set_allocator(self) -> None:
+        self.allocator.follow_plan(self._workers(), is_planned=self.planner is not None)
+
+    @contextmanager
+    def probing(self) -> Iterator[Planner]:
+        """It leaves no trace on the Task, and no gradient."""
+        runner, allocator = self._runner, self.allocator
+        runner.gradients.clear()
+        allocator.close()
+        try:
+            with untouched(runner.task, runner.device, train=False), closing(allocator):
+                allocator.cap(self._workers(), is_planned=self.planner is not None)
+                if self.planner is None:
+                    forecast = Forecast(runner, self.budget, [source for source, _ in self.sources], allocator.close)
+                    self.planner = Planner(runner, forecast, self.base, may_be_inexact=self._may_be_inexact)
+                yield self.planner
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BudgetError(
+                f"Out of memory while planning, in a budget of {format_bytes(self.budget)}. Raise memory, or use a "
+                "smaller model."
+            ) from error
+        finally:
+            heap.release(runner.device)
+            self.held = gauge.held(runner.device)
+            self.set_allocator()
+
+    def find(self, steps: int) -> Choice:
+        started = time.monotonic()
+        with self.probing() as planner:
+            return planner.choose(self.survey(planner.forecast), steps, started=started)
+
+    def accept(self, plan: Plan) -> Choice:
+        """The user's plan, unless it would exceed the budget."""
+        choice = Choice(plan, "It was given.")
+        with self.probing() as planner:
+            forecast = planner.forecast
+            batch = self.survey(forecast)
+            forecast.settle(plan.offload)
+            lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
+            if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
+                planner.candidates.learn_method(batch, plan)
+            if not forecast.fits(plan):
+                if not forecast.fits(lean):
+                    raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)
+                choice = Choice(lean, "It was given, and fits once freed memory goes back to the system.")
+            return replace(choice, budget=self.budget, footprint=forecast.footprint(choice.plan))
+
+    def survey(self, forecast: Forecast) -> Batch | None:
+        """Shows the forecast the data, and returns a training batch."""
+        with heap.set_to(self._runner.device, "lean"):
+            for source, limit in self.sources:
+                for batch in survey(source, limit):
+                    forecast.see(batch, validation=source.validation)
+                    del batch
+            if self.in_hand is not None:
+                forecast.see(self.in_hand, validation=False)
+            if not forecast.batch_shapes:
+                raise self.sources[0][0].no_batch_error(0)
+            first = self.training_batch()
+        forecast.take_stock(sum(first.sizes) if first else 0)
+        return first
+
+    def training_batch(self) -> Batch | None:
+        sources = (source for source, _ in self.sources if not source.validation)
+        return next((batch for source in sources for batch in source.peek()), self.in_hand)
+
+    def _workers(self) -> int:
+        if not (sources := [source for source, _ in self.sources if source.workers]):
+            return 0
+        return workers_share(self._runner, sources, max((shape.nbytes for shape in self.known()), default=0))
