@@ -16,12 +16,13 @@ from truefit.core import randomness, torch_private, tree
 from truefit.core.errors import DataError, Unsplittable
 from truefit.core.plan import Plan
 from truefit.core.state import identical
-from truefit.distributed.all_reduce import reduce_gradients
+from truefit.distributed.all_reduce import buckets_of, reduce_gradients
 from truefit.distributed.batch_norm import SyncedStatistics
 from truefit.distributed.changes import Changes, ChangeTracker
 from truefit.distributed.coordinator import Coordinator
 from truefit.distributed.local_weights import LocalWeights, flat_bytes, set_buffer
 from truefit.distributed.mesh import Backward, Marks, Mesh
+from truefit.distributed.overlap import Overlap, SentTooEarly
 from truefit.distributed.rank_passes import RankPasses, StageOutputTooLarge
 from truefit.distributed.route import Call, Route
 from truefit.distributed.shards import Shards
@@ -54,6 +55,10 @@ class DistributedMesh(Mesh):
             self._pipeline = Pipeline(self.world, pipelines[self.replica])
         self._output_ratios = [_output_ratio(routes, calls) for calls in layout.crossing[:-1]]
         self._passes: RankPasses | None = None
+        self._overlap: Overlap | None = None
+        self._may_overlap = layout.stages == 1 and not layout.owner
+        # The parameters of the last `combine` and those with a dense sum, and those that the last passes have summed.
+        self._combined, self._dense, self._summed = list[Tensor](), set[Tensor](), set[Tensor]()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -107,8 +112,12 @@ class DistributedMesh(Mesh):
         )
         statistics, slots = self._statistics, len(assigned[0])
         statistics.active = self.joins_statistics and bool(statistics.modules)
+        self._summed = set()
+        self._overlap = overlap = self._new_overlap() if backward and len(micro_batches) > 1 else None
         try:
             with randomness.aside(self.world.device), self._stage.applied(), ExitStack() as stack:
+                if overlap:
+                    stack.enter_context(overlap.hooks)
                 if self._shards:
                     stack.enter_context(self._shards.active())
                 if self._pipeline:
@@ -116,18 +125,25 @@ class DistributedMesh(Mesh):
                 else:
                     for slot in range(slots):
                         passes.forward(slot)
+            if overlap:
+                passes.error = overlap.finish(passes.error)
             with torch_private.modes_off():
                 buffers = dict(self._model.named_buffers())
                 changed = {name: buffers[name] for name in before if not identical(buffers.get(name), before[name])}
-            reports = self.world.agree((passes.results, changed), passes.error)
+            reports = self.world.agree((passes.results, changed, overlap.report() if overlap else []), passes.error)
         except StageOutputTooLarge as error:
             self._output_ratios[error.args[0]] *= 1.1 * error.args[1]
             raise
+        except SentTooEarly:
+            self._may_overlap = False
+            raise
         finally:
-            self._passes, passes.error, statistics.active = None, None, False
-        if any(changed for _, changed in reports):
+            self._passes, self._overlap, passes.error, statistics.active = None, None, None, False
+        if overlap:
+            self._summed = overlap.adopt([had for *_, had in reports])
+        if any(changed for _, changed, _ in reports):
             self._align_buffers([reports[rank][1] for rank in self._peers], bool(own) and not tolerant)
-        results = {number: result for found, _ in reports for number, result in found.items()}
+        results = {number: result for found, *_ in reports for number, result in found.items()}
         del reports
         for number in range(len(micro_batches)):
             collect(results.pop(number))
@@ -169,6 +185,15 @@ class DistributedMesh(Mesh):
         finally:
             self._stage.marks = self._statistics.marks = None
 
+    def before_backward(self, nodes: Callable[[], Iterable[Any]]) -> None:
+        if self._overlap and self._passes and self._passes.is_at_the_last:
+            self._passes.pool_if_due()  # all replicas must start their collectives in one order
+            self._overlap.watch(nodes())
+
+    def note_hooks(self) -> None:
+        if self._overlap:
+            self._overlap.has_hooks = True
+
     def note_idle(self, parameters: Iterable[Tensor]) -> None:
         assert self._passes is not None
         for leaf in set(self._passes.received).intersection(parameters):
@@ -179,18 +204,33 @@ class DistributedMesh(Mesh):
         if self._shards:
             self._shards.reduce_to_owners()
         groups: dict[Ranks, list[Tensor]] = defaultdict(list)
-        for parameter in parameters:
+        summed, self._combined, self._dense, self._summed = self._summed, list(parameters), set(), set()
+        for parameter in self._combined:
             if parameter.requires_grad:
                 groups[self.local_weights.holders.get(parameter, self.world.all_ranks)].append(parameter)
         for ranks in sorted(groups):
             if self.rank in ranks:
-                reduce_gradients(self.world, ranks, groups[ranks])
+                self._dense |= reduce_gradients(self.world, ranks, groups[ranks], summed=summed)
 
     def counts(self, parameter: Tensor) -> bool:
         return self.local_weights.counts(parameter)
 
     def can_repeat_after(self, error: Exception) -> bool:
         return is_agreed(error)
+
+    def _new_overlap(self) -> Overlap | None:
+        """For the buckets that were needed last time, so that no large table with a sparse gradient is sent whole.
+
+        16-bit gradients are added up outside `.grad`, and BatchNorm's collectives would come between the buckets.
+        """
+        if not self._may_overlap or self._statistics.active:
+            return None
+        buckets = [
+            bucket
+            for bucket in buckets_of([parameter for parameter in self._combined if parameter.requires_grad])
+            if bucket.parameters[0].element_size() > 2 and not self._dense.isdisjoint(bucket.parameters)
+        ]
+        return Overlap(self.world, self._peers, buckets) if buckets else None
 
     def _assign(self, count: int) -> list[range]:
         """The numbers of each replica's micro-batches."""

@@ -63,7 +63,8 @@ class Mesh:
         """Visits each micro-batch on its replica, and gives the results to `collect` in order, on every rank.
 
         `visit` runs the model once. Only the last stage gets past that. If it then goes backwards, the earlier
-        stages follow with `backward`. Unless `tolerant`, all replicas must leave the same buffers.
+        stages follow with `backward`, and the gradients are of no use until `combine`. Unless `tolerant`, all
+        replicas must leave the same buffers.
         """
         for micro_batch in micro_batches:
             collect(visit(micro_batch))
@@ -85,6 +86,12 @@ class Mesh:
 
     def watched_by(self, marks: Marks) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def before_backward(self, nodes: Callable[[], Iterable[Any]]) -> None:
+        """A backward pass is about to go through these nodes. `combine` may begin its work in the last."""
+
+    def note_hooks(self) -> None:
+        """The step has put a hook on a tensor, which may look at any `.grad` in the backward pass."""
 
     def note_idle(self, parameters: Iterable[Tensor]) -> None:
         """They served only rows with no target. So did whatever an earlier stage made them from."""

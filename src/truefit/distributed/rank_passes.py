@@ -52,6 +52,11 @@ class RankPasses:
     error: Exception | None = None
     _in_flight: dict[int, _InFlight] = field(default_factory=dict)
     _pool_due: bool = False
+    _slot: int = 0
+
+    @property
+    def is_at_the_last(self) -> bool:
+        return self._slot == len(self.micro_batches) - 1
 
     @property
     def received(self) -> list[Tensor]:
@@ -59,7 +64,7 @@ class RankPasses:
         return next(reversed(self._in_flight.values()), _InFlight()).received
 
     def forward(self, slot: int, flat: Tensor | None = None) -> Tensor | None:
-        packed, took_part = serialization.Packed(None), False
+        packed, took_part, self._slot = serialization.Packed(None), False, slot
         self._pool_due = self.stage.is_last and slot == 0 and self.run_backward is not None
         if slot < len(self.micro_batches) and self.error is None:
             with self._noting_errors():
@@ -69,8 +74,7 @@ class RankPasses:
                     del self._in_flight[slot]
                 else:
                     packed, took_part = self._run(slot, received) or packed, True
-        if self._pool_due:
-            self.pool(None, took_part=took_part)
+        self.pool_if_due(took_part=took_part)
         if self.run_backward is None:
             self._in_flight.clear()
         self._end(took_part)
@@ -101,6 +105,11 @@ class RankPasses:
         self._end(took_part)
         values = self.world.gather(value, self.peers) if len(self.peers) > 1 else [value]
         return [found for found in values if found is not None]
+
+    def pool_if_due(self, *, took_part: bool = True) -> None:
+        """The other replicas may be waiting in `pool`."""
+        if self._pool_due:
+            self.pool(None, took_part=took_part)
 
     def _run(self, slot: int, received: StageOutput) -> serialization.Packed | None:
         number, micro_batch = self.micro_batches[slot]

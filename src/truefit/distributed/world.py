@@ -105,6 +105,15 @@ class World:
                 else:
                     dist.reduce(tensor, into, group=self._groups[ranks])
 
+    def start_all_reduce(self, tensor: Tensor, ranks: Ranks) -> Any:
+        """The tensor has the sum after `wait` for what this returns."""
+        with self.communicating():
+            return dist.all_reduce(tensor, group=self._groups[ranks], async_op=True)
+
+    def wait(self, work: Any) -> None:
+        with self.communicating():
+            work.wait()
+
     def agree(self, value: T, error: BaseException | None = None) -> list[T]:
         """Like `gather`, but if any rank has an error, all raise that of the first."""
         reports = self.gather((None, serialization.portable(error, self.rank)) if error else (value, None))

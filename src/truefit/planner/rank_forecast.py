@@ -7,7 +7,7 @@ import torch
 
 from truefit.core.plan import Plan
 from truefit.data.source import Source
-from truefit.distributed.all_reduce import BUCKET
+from truefit.distributed.all_reduce import BUCKET, bucket_size
 from truefit.distributed.layout import Layout
 from truefit.distributed.local_weights import Originals
 from truefit.distributed.route import Route, Segment
@@ -111,6 +111,7 @@ class RankForecast:
         temporary = self._optimizer.temporary
         stepping = min(temporary, max(temporary * share, _TEMPORARIES * held.largest))
         adding = 2 * min(BUCKET, held.trained) if plan.replicas > 1 else 0
+        sending = bucket_size(held.trained) if plan.replicas > 1 and not plan.is_spread else 0
         narrow = any(p.element_size() == 2 and p.requires_grad for p in self._parameters.values())
         batch = max(batch_shape.nbytes for batch_shape, _ in self._routes) if self._device.type == "cpu" else 0
         workers = sum(s.workers * (s.worker_bytes + 2 * batch) + s.prefetched * batch for s in self._sources)
@@ -119,7 +120,7 @@ class RankForecast:
             weights=round(held.weights + held.fetched),
             gradients=round((held.trained + held.fetched_trained) * (3 if narrow else 1)),
             optimizer=round(self._optimizer.state * share),
-            activations=round(max(activations + held.largest, stepping, adding)),
+            activations=round(max(activations + max(held.largest, sending), stepping, adding)),
             data=3 * batch + workers,  # at a check, the replicas' rows are put together
             allocator=0,
             returned=0,
