@@ -140,6 +140,7 @@ class Gradients:
         It must if a part was built before the step began, since other micro-batches go through that too.
         """
         if self._mesh.size > 1:
+            self._mesh.before_backward(lambda: nodes_under(*outputs))
             return False
         nodes = nodes_under(*outputs)
         self.include([*_leaves(nodes), *(output for output in outputs if output.is_leaf)])

@@ -124,6 +124,8 @@ class Objective:
         return as_given(_pair(data), self.task.batch_dim)
 
     def _note_custom_nodes(self, results: Any) -> None:
+        if self.mesh.size > 1 and any(site.function == "register_hook" for site in self.calls.sites):
+            self.mesh.note_hooks()
         if self.has_custom_nodes:
             self.calls.note_custom_nodes(nodes_under(*tree.tensors(results)))
 
