@@ -62,7 +62,7 @@ class Padding:
 
         return replace(batch, data=tree.map_tensors(trim, batch.data))
 
-    def micro_batches(self, batch: Batch, rows: int) -> list[Batch]:
+    def micro_batches(self, batch: Batch, rows: float) -> list[Batch]:
         """Rows of like length together, trimmed. No micro-batch has more bytes than so many rows had before."""
         lengths, sequences = self.lengths(batch), self._sequences(batch).values()
         per_position = {w: sum(t.nbytes for t in sequences if t.shape[1] == w) / batch.rows / w for w in lengths}

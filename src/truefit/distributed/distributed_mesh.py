@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from truefit.batches.batch import Batch
+from truefit.batches.padding import Padding
 from truefit.batches.share import Share, joined, portion
 from truefit.core import randomness, torch_private, tree
 from truefit.core.errors import DataError, Unsplittable
@@ -32,6 +33,7 @@ from truefit.distributed.world import Ranks, is_agreed
 T = TypeVar("T")
 
 _HEADER, _HEADER_FOR_A_BLOCK = 8192, 256
+_BISECTIONS = 5
 _SIZES_IN_A_DOUBLING = 8  # a schedule is built for one size of activations, so nearby sizes are rounded up to one
 
 
@@ -78,6 +80,18 @@ class DistributedMesh(Mesh):
         size = plan.micro_batch or len(shares[0])
         self.joins_statistics = len(shares[0]) <= size
         return [batch.take(slice(at, min(at + size, share.stop))) for share in shares for at in share[::size]]
+
+    def split_trimmed(self, batch: Batch, padding: Padding, rows: int) -> list[Batch]:
+        """As many for each replica, and as even in size as can be. They are dealt in turn, from the longest rows on."""
+        replicas, cut = self._layout.replicas, padding.micro_batches(batch, rows)
+        most, low, high = math.ceil(len(cut) / replicas) * replicas, 0.0, float(rows)
+        for _ in range(_BISECTIONS if replicas > 1 else 0):
+            if len(smaller := padding.micro_batches(batch, middle := (low + high) / 2)) <= most:
+                cut, high = smaller, middle
+            else:
+                low = middle
+        self.joins_statistics = len(cut) <= replicas > 1
+        return [micro_batch for replica in range(replicas) for micro_batch in cut[replica::replicas]]
 
     def whole(self, batch: Batch, *, compare: bool = False) -> Batch:
         indices = getattr(batch, "indices", None)
@@ -176,6 +190,9 @@ class DistributedMesh(Mesh):
 
     def gather(self, value: T) -> list[T]:
         return self.world.gather(value)
+
+    def each(self, work: Callable[[], object]) -> None:
+        self.world.each(work)
 
     @contextmanager
     def watched_by(self, marks: Marks) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.batches.padding import Padding
 from truefit.core.plan import Plan
 
 T = TypeVar("T")
@@ -47,6 +48,10 @@ class Mesh:
         """The batch in the plan's micro-batches, none of which spans two replicas."""
         return batch.micro_batches(plan)
 
+    def split_trimmed(self, batch: Batch, padding: Padding, rows: int) -> list[Batch]:
+        """A whole batch in micro-batches without their padding, none larger than so many padded rows."""
+        return padding.micro_batches(batch, rows)
+
     def whole(self, batch: Batch, *, compare: bool = False) -> Batch:
         """With the rows that other replicas have loaded. `compare` makes sure that the ranks have the same batch."""
         return batch
@@ -83,6 +88,10 @@ class Mesh:
 
     def gather(self, value: T) -> list[T]:
         return [value]
+
+    def each(self, work: Callable[[], object]) -> None:
+        """Every rank does the work. If any fails, all raise its error."""
+        work()
 
     def watched_by(self, marks: Marks) -> AbstractContextManager[None]:
         return nullcontext()

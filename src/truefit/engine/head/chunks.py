@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truefit.core.errors import LeverFailed
 from truefit.offload.operators import KERNELS
@@ -37,6 +37,15 @@ def cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: 
     """`hidden` is a matrix, and the softmax is taken in `dtype`. Unreduced losses need a frozen weight and bias."""
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     return _Chunked.apply(hidden, weight, bias, targets, dtype, wanted)
+
+
+def workspace_bytes(head: nn.Linear, device: torch.device) -> int:
+    """At most: a chunk of logits in float32 or wider, and in 16 bits."""
+    return _chunk_rows(head.out_features, device) * head.out_features * (max(head.weight.element_size(), 4) + 2)
+
+
+def _chunk_rows(classes: int, device: torch.device) -> int:
+    return max(_FEWEST_ON_A_CPU if device.type == "cpu" else _FEWEST_ELSEWHERE, _CHUNK_ELEMENTS // classes)
 
 
 class _Chunked(torch.autograd.Function):
@@ -76,7 +85,7 @@ class _Chunked(torch.autograd.Function):
 def _run(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, dtype: torch.dtype, wanted: list[bool]
 ) -> list[Tensor]:
-    rows = max(_FEWEST_ON_A_CPU if hidden.is_cpu else _FEWEST_ELSEWHERE, _CHUNK_ELEMENTS // len(weight))
+    rows = _chunk_rows(len(weight), hidden.device)
     wide = hidden.new_empty(rows, len(weight), dtype=dtype)
     narrow = None if hidden.dtype == dtype else torch.empty_like(wide, dtype=hidden.dtype)
     # That of a weight which is used in tiles is offloaded too.

@@ -14,6 +14,7 @@ from truefit.core import torch_private
 from truefit.core.absent import is_strided
 from truefit.core.errors import LeverFailed
 from truefit.core.structure import find_blocks, forward_replaced
+from truefit.distributed.mesh import ONE_PROCESS, Mesh
 from truefit.engine.head.chunks import cannot_chunk
 from truefit.engine.head.logits import Projection, Terms
 
@@ -32,7 +33,7 @@ def find_head(model: nn.Module) -> nn.Linear | None:
 
 
 @contextmanager
-def put_off(head: nn.Linear, *, training: bool, has_room: bool) -> Iterator[None]:
+def put_off(head: nn.Linear, *, training: bool, has_room: bool, mesh: Mesh = ONE_PROCESS) -> Iterator[Terms]:
     """Logits that outlive the pass are computed at its end, while the weights are still those that they are of.
 
     Unless the pass `has_room` for them, logits that would have to be computed are refused.
@@ -60,16 +61,20 @@ def put_off(head: nn.Linear, *, training: bool, has_room: bool) -> Iterator[None
         usual = usual and torch.is_grad_enabled() >= training
         return (linear if usual else F.linear)(input, weight, head.bias)
 
+    def finish() -> None:
+        if terms.refusal is not None:  # a script has wrapped it, or the step has caught it
+            raise cannot_chunk(terms.refusal)
+        for projection in list(calls):
+            projection.make()
+
     try:
         with forward_replaced(head, forward):
-            yield
+            yield terms
     except Exception as error:
-        if terms.refusal is None or (isinstance(error, LeverFailed) and error.lever == "chunked_loss"):
+        is_own = isinstance(error, LeverFailed) and error.lever == "chunked_loss"
+        if terms.refusal is None or is_own or mesh.size > 1:  # the ranks have agreed on this error
             raise
-    if terms.refusal is not None:  # a script has wrapped it, or the step has caught it
-        raise cannot_chunk(terms.refusal)
-    for projection in list(calls):
-        projection.make()
+    mesh.each(finish)
 
 
 def _is_usual(tensor: Tensor) -> bool:

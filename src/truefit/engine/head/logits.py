@@ -55,6 +55,7 @@ class Terms:
 
     has_room: bool
     refusal: str | None = None
+    chunked: bool = False
 
     def refuse(self, cause: str) -> NoReturn:
         self.refusal = cause
@@ -225,7 +226,7 @@ def _cross_entropy(logits: Logits, call: inspect.BoundArguments) -> Tensor | Non
     trained = projection.with_gradient and any(t is not None and t.requires_grad for t in (weight, bias))
     if reduction not in ("mean", "sum", *["none"] * (not trained)) or not 0 <= given["label_smoothing"] <= 1:
         return None
-    projection.bypassed = True
+    projection.bypassed = projection.terms.chunked = True
     targets = chunks.Targets(
         logits.positions.flatten(), labels.flatten().clone(), given["ignore_index"], given["label_smoothing"], reduction
     )
