@@ -116,7 +116,9 @@ class Runner:
             )
         if plan.offload:
             self.offloading.require_possible(plan)
-        self._levers = [lever(self.task, plan, self.device, self.optimizer, sized) for lever in levers_of(plan)]
+        self._levers = [
+            lever(self.task, plan, self.device, self.optimizer, sized, self.mesh) for lever in levers_of(plan)
+        ]
         self._recurrent = cudnn_dropouts(self.task.model, self.device)
         self._checkpointing.choose(plan.recompute)
         self.plan, self.way = plan, WHOLE

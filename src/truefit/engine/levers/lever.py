@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
+from truefit.distributed.mesh import ONE_PROCESS, Mesh
 from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
 from truefit.memory.trace import Trace
 from truefit.task import Task
@@ -23,6 +24,7 @@ class Lever:
     device: torch.device
     optimizer: Optimizer
     sized: bool  # whether the plan has no room for what the lever saves
+    mesh: Mesh = ONE_PROCESS
 
     name: ClassVar[str]  # its field of the Plan
     needs_grad_mode: ClassVar[bool] = False  # whether a pass that is only studied must keep gradients on

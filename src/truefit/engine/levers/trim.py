@@ -27,7 +27,7 @@ class Trim(Lever):
     """It chooses the micro-batches, which no context can, so the Runner calls a `Trimmer` itself."""
 
     name = "trim"
-    needs_one_process, works_offloaded, probed = True, True, False
+    works_offloaded, probed = True, False
     given_up = "The padding can no longer be trimmed, since {cause},"
 
     @classmethod
@@ -85,11 +85,14 @@ class Trimmer:
         method, size = self._splitter.method, self._plan.micro_batch or batch.rows
         if type(method) is not Accumulation or method.tolerant or self._splitter.calls:
             raise cannot_trim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
+        mesh = method.objective.mesh
+        batch = mesh.whole(batch)
         widths = [tensor.shape[1] if tensor.ndim > 1 else 0 for tensor in tree.tensors(batch.data)]
         alike = len(widths) == len(self._widths)
         if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
             return None
-        self._splitter.prove_if_due(batch, size, gradients)
+        if due or not alike or mesh.size == 1:  # several ranks would prove it anew at every update
+            self._splitter.prove_if_due(batch, size, gradients)
         # A model may change its ways beyond some length, as rotary embeddings that stretch do.
         wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
         if due or wider:
@@ -100,7 +103,7 @@ class Trimmer:
                 return None
             self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
         self._splitter.compare_at_size(batch, size)
-        return padding.micro_batches(batch, size)
+        return mesh.split_trimmed(batch, padding, size)
 
     def _check(
         self, batch: Batch, padding: Padding, gradients: Gradients | None, scale: float, *, in_full: bool
