@@ -115,6 +115,10 @@ class BudgetGuard:
         self._adopt(choice.plan)
         return choice
 
+    def may_give_up(self, lever: str, spare: Choice | None = None) -> None:
+        """On several ranks: if this lever fails, the run goes on without it, or under the `spare` plan."""
+        self._replanning.spares[lever] = spare
+
     def follow(self, choice: Choice, given: Plan | None, saved: dict[str, Any] | None = None) -> Choice:
         """On several ranks, where nothing can be probed: adopts the plan that they have been laid out for."""
         self._given, self._replanning.own_plan, self._guarding = given, False, False

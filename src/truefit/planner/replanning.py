@@ -19,14 +19,18 @@ class Replanning:
     Attributes:
         own_plan: whether the plan is the planner's, and not the user's.
         needs_calls: whether a batch has needed split calls.
+        spares: on several ranks, the levers that may be given up, each with the plan to go on with if it needs another.
     """
 
     def __init__(self, runner: Runner, planning: Planning, tighten: Callable[[Choice, str], None]) -> None:
         self._runner, self._planning, self._tighten = runner, planning, tighten
         self.own_plan, self.needs_calls = True, False
+        self.spares: dict[str, Choice | None] = {}
         self._fallback = Fallback()
 
     def can_recover_from(self, error: Exception) -> bool:
+        if isinstance(error, LeverFailed) and error.lever in self.spares:
+            return True
         if not isinstance(error, Unsplittable) and not self._runner.mesh.can_repeat_after(error):
             return False
         if isinstance(error, LeverFailed | NeedsSplitCalls):
@@ -54,7 +58,8 @@ class Replanning:
             return error
         suspects = [lever for lever in levers_of(self._runner.plan) if lever.fails_in_any_way]
         from_torch = type(error) in (RuntimeError, AssertionError) or type(error).__module__.startswith("torch.")
-        if not (self.own_plan and suspects and from_torch) or is_out_of_memory(error):
+        suspects = [lever for lever in suspects if self.own_plan or lever.name in self.spares]
+        if not (suspects and from_torch) or is_out_of_memory(error):
             return None
         first_line = str(error).strip().partition("\n")[0]
         cause = f"the pass fails ({first_line})"
@@ -63,8 +68,8 @@ class Replanning:
     def _give_up_lever(self, failure: LeverFailed) -> None:
         lever = lever_of(failure)
         cause = lever.given_up.format(name=lever.name, cause=failure.cause)
-        if not lever.saves_memory:
-            self._tighten(Choice(lever.switched(self._runner.plan, False), ""), cause)
+        if not lever.saves_memory or lever.name in self.spares:
+            self._tighten(self.spares.get(lever.name) or Choice(lever.switched(self._runner.plan, False), ""), cause)
             return
         with self._planning.probing() as planner:
             planner.candidates.failed.add(lever.name)
