@@ -17,6 +17,7 @@ from truefit.memory.footprint import Footprint
 from truefit.memory.optimizer import OptimizerMemory, optimizer_memory
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.forecast import MARGIN, MARGIN_SHARE
+from truefit.planner.rank_levers import Chunking
 from truefit.planner.speed import rates_of
 from truefit.task import Task, build_optimizer
 
@@ -45,7 +46,10 @@ class _StageWeights:
 
 
 class RankForecast:
-    """With `caches_gradients`, every rank holds all outputs of a batch at once."""
+    """With `caches_gradients`, every rank holds all outputs of a batch at once.
+
+    Without a `chunking`, the chunked loss is taken to save nothing.
+    """
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class RankForecast:
         device: torch.device,
     ) -> None:
         self.caches_gradients = False
+        self.chunking: Chunking | None = None
         self._parameters = dict(task.model.named_parameters())
         self._sources, self._routes, self._device = sources, routes, device
         self._training = any(not batch_shape.validation for batch_shape, _ in routes)
@@ -83,13 +88,16 @@ class RankForecast:
         stages = (self._footprint(plan, layout, stage, budget) for stage in range(layout.stages))
         return max(stages, key=lambda footprint: footprint.bound)
 
-    def seconds(self, plan: Plan, layout: Layout) -> float:
+    def seconds(self, plan: Plan, layout: Layout, unpadded: float = 1) -> float:
+        """`unpadded` is the share of a batch that trimming leaves."""
         rates, (batch_shape, route) = rates_of(self._device), self._routes[0]
-        size, micro_batches = _micro_batches(plan, batch_shape)
+        size, padded = _micro_batches(plan, batch_shape)
+        micro_batches = math.ceil(padded * unpadded)
+        scale = size / route.rows * padded * unpadded / micro_batches
         bandwidth = _BYTES_A_SECOND.get(self._device.type, _BYTES_A_SECOND_OTHERWISE)
         passes, stage_seconds, after = 3 + bool(plan.recompute) + self.caches_gradients, [], []
         for stage, held in enumerate(self._of_stages(layout)):
-            segments, scale = held.segments[0], size / route.rows
+            segments = self._segments(plan, layout, stage, 0)
             seconds = passes * sum(
                 segment.work * scale / rates.flops + segment.operators * rates.watched_operator for segment in segments
             )
@@ -133,7 +141,7 @@ class RankForecast:
         return replace(footprint, allocator=kept, returned=holes - kept, bound=bound)
 
     def _activations(self, plan: Plan, layout: Layout, stage: int, number: int) -> float:
-        (batch_shape, route), segments = self._routes[number], self._of_stages(layout)[stage].segments[number]
+        (batch_shape, route), segments = self._routes[number], self._segments(plan, layout, stage, number)
         size, micro_batches = _micro_batches(plan, batch_shape)
         blocks = list(layout.blocks)[: None if plan.recompute is True else plan.recompute]
         replayed = [segment for segment in segments if segment.call and segment.call.block in blocks]
@@ -149,7 +157,18 @@ class RankForecast:
         edges = layout.crossing[max(stage - 1, 0) : stage + 1]
         sent = sum(map(route.bytes_of, edges))
         outputs = 4 * route.segments[-1].largest * batch_shape.rows if self.caches_gradients else 0
-        return (peak + (2 * micro_batches + layout.stages) * sent * size + outputs) / route.rows
+        workspace = 0
+        if plan.chunked_loss and self.chunking and stage == layout.stages - 1:
+            workspace = self.chunking.workspace
+            if self.chunking.validates_whole:  # a training batch stands for the validation batches of its size
+                peak = max(peak, 2 * _TEMPORARIES * route.segments[-1].largest * size)
+        return (peak + (2 * micro_batches + layout.stages) * sent * size + outputs) / route.rows + workspace
+
+    def _segments(self, plan: Plan, layout: Layout, stage: int, number: int) -> list[Segment]:
+        segments = self._of_stages(layout)[stage].segments[number]
+        if plan.chunked_loss and self.chunking and stage == layout.stages - 1:
+            return [*segments[:-1], self.chunking.last_segments[number]]
+        return segments
 
     def _of_stages(self, layout: Layout) -> list[_StageWeights]:
         if layout not in self._by_layout:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
 from truefit.batches.batch import Batch
+from truefit.batches.padding import Padding
 from truefit.core.arguments import counted, format_bytes
 from truefit.core.errors import BudgetError, PlanError, Unsplittable
 from truefit.core.failures import is_about_shapes
@@ -22,7 +24,9 @@ from truefit.distributed.batch_norm import batch_norms
 from truefit.distributed.layout import Layout, in_running_order
 from truefit.distributed.local_weights import Originals
 from truefit.distributed.mesh import Retry
+from truefit.engine.head.layer import find_head
 from truefit.engine.levers.bench import Option
+from truefit.engine.levers.chunked_loss import FEWEST_CLASSES
 from truefit.engine.microbatch.grad_cache import GradCache
 from truefit.engine.microbatch.splitter import Splitter
 from truefit.engine.microbatch.study import Room
@@ -32,6 +36,7 @@ from truefit.memory import gauge, heap
 from truefit.planner.batch_shape import BatchShape
 from truefit.planner.choice import Choice
 from truefit.planner.rank_forecast import RankForecast
+from truefit.planner.rank_levers import find_chunking, harmless_padding
 from truefit.planner.routing import Streamed, find_route
 from truefit.planner.shortfall import over_budget, smallest_budget
 from truefit.planner.survey import survey
@@ -39,6 +44,7 @@ from truefit.task import Task, attached
 
 _WEIGHTS_OF_MEMORY = (0, 0.25, 0.5, 0.75, 1)  # against time, in balancing the stages
 _WORTH_A_CHANGE = 1.03
+_MOST_UNPADDED = 0.83  # of a batch, for trimming to repay its checks
 CANNOT_SPREAD = (
     "The Task cannot be shared among these devices: its batches cannot be split, and its model cannot be cut into so "
     "many stages. One device is used."
@@ -77,10 +83,13 @@ class Spreader:
         routes = list(zip(self._shapes, self._routes, strict=True))
         self._forecast = RankForecast(task, originals, sources, routes, device)
         self._blocks = in_running_order(list(find_blocks(task.model)), self._routes)
+        self._padding: Padding | None = None
 
     def accept(self, plan: Plan) -> Choice:
         """The user's plan, unless it would exceed the budget."""
         layout = Layout(self._task.model, plan, self._routes)
+        if plan.chunked_loss:
+            self._find_chunking()
         option = self._option(plan, layout)
         if not option.fits and not (option := self._option(replace(plan, heap="lean"), layout)).fits:
             raise over_budget(plan, option.footprint, self._budget)
@@ -92,6 +101,10 @@ class Spreader:
         if refusal and (norms := batch_norms(self._task.model)):
             with modes_tried(norms, norms, training=False):
                 joined_refusal = self._refusal(first)
+        head = find_head(self._task.model)
+        if head is not None and head.out_features >= FEWEST_CLASSES and not self._forecast.caches_gradients:
+            self._find_chunking()
+        self._unpadded = cache(partial(_share_left, None if refusal else self._padding, first))
         options = list(self._options(devices, first.rows, micro_batches=not refusal, replicas=not joined_refusal))
         if not any(option.fits for option, _ in options) and refusal and not self._base.exact:
             inexact = self._options(devices, first.rows, micro_batches=True, replicas=True)
@@ -119,6 +132,11 @@ class Spreader:
             kept = [known for known in self._shapes if not shape.covers(known, validation=known.validation)]
             self._shapes = [*kept, shape]
 
+    def _find_chunking(self) -> None:
+        with heap.set_to(self._device, "lean"), attached(self._task):
+            routes = list(zip(self._shapes, self._routes, strict=True))
+            self._forecast.chunking = find_chunking(self._objective, self._originals, routes)
+
     def _refusal(self, batch: Batch) -> Unsplittable | None:
         """What forward passes show. The Engine's own check compares gradients too."""
         splitter = Splitter(self._objective, replace(self._base, exact=True, replicas=2), Room(self._device))
@@ -135,6 +153,7 @@ class Spreader:
         try:
             with torch.no_grad(), modes_kept(modules_of(self._task)), attached(self._task), Streamed(self._originals):
                 retry(attempt)
+                self._padding = harmless_padding(splitter.method, batch)
         except Unsplittable as refusal:
             return refusal.with_traceback(None)
         except Exception as error:
@@ -149,20 +168,24 @@ class Spreader:
     ) -> Iterator[tuple[Option, Layout]]:
         """From the plainest on."""
         heaps = ("pooled", "lean") if heap.is_adjustable(self._device) else (None,)
+        chunks = (False, True) if self._forecast.chunking else (False,)
         for stages in range(1, min(devices, len(self._blocks)) + 1):
             count, rest = divmod(devices, stages)
             if rest or (count > 1 and not replicas):
                 continue
-            share = math.ceil(rows / count)
-            cuts = {base << power for base in (2, 3) for power in range(share.bit_length())} if micro_batches else set()
-            sizes = sorted({math.ceil(share / cut) for cut in cuts} - {share}, reverse=True)
+            sizes = sorted(_sizes(math.ceil(rows / count)), reverse=True) if micro_batches else []
             for layers, shard in itertools.product(self._partitions(stages), (False, True)[: 1 + (count > 1)]):
                 arranged = replace(self._base, layers_per_stage=layers, replicas=count, shard=shard, exact=True)
                 with suppress(PlanError):  # the model cannot be cut there
                     layout = Layout(self._task.model, arranged, self._routes)
-                    for recompute, size, kind in itertools.product((False, True), (None, *sizes), heaps):
-                        plan = replace(arranged, micro_batch=size, recompute=recompute, heap=kind)
-                        yield self._option(plan, layout), layout
+                    for chunked, recompute, size, kind in itertools.product(
+                        chunks, (False, True), (None, *sizes), heaps
+                    ):
+                        plan = replace(arranged, micro_batch=size, recompute=recompute, heap=kind, chunked_loss=chunked)
+                        yield (option := self._option(plan, layout)), layout
+                        if size and (unpadded := self._unpadded(size)) <= _MOST_UNPADDED:
+                            seconds = self._forecast.seconds(plan, layout, unpadded)
+                            yield replace(option, plan=replace(plan, trim=True), seconds=seconds), layout
 
     def _partitions(self, stages: int) -> list[tuple[int, ...] | None]:
         if stages == 1:
@@ -191,6 +214,17 @@ class Spreader:
             f"{footprint}\nWhat would help:\n{whole}- More devices, or adapters in place of training every weight.",
             needed,
         )
+
+
+def _sizes(share: int) -> set[int]:
+    """Of the micro-batches that a replica's rows might be cut into."""
+    cuts = {base << power for base in (2, 3) for power in range(share.bit_length())}
+    return {math.ceil(share / cut) for cut in cuts} - {share}
+
+
+def _share_left(padding: Padding | None, batch: Batch, size: int) -> float:
+    """Of the batch, in trimmed micro-batches."""
+    return sum(sum(each.sizes) for each in padding.micro_batches(batch, size)) / sum(batch.sizes) if padding else 1
 
 
 def balanced(costs: list[float], parts: int) -> tuple[int, ...]:

@@ -1,21 +1,26 @@
 """What differs in setting up a run between a single process and one rank of several."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from truefit.checkpoint.store import Store
-from truefit.core.errors import PlanError
+from truefit.core.errors import BudgetError, PlanError
 from truefit.core.plan import Plan
 from truefit.data.source import Source
 from truefit.distributed.local_weights import Originals
 from truefit.distributed.mesh import ONE_PROCESS, Mesh
 from truefit.distributed.rank_context import RankContext
+from truefit.engine.levers.bench import Option
+from truefit.engine.levers.chunked_loss import ChunkedLoss
+from truefit.engine.levers.trim import Trim
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.planner.choice import Choice
+from truefit.planner.rank_levers import without_chunks
 from truefit.planner.rank_setup import distributed_mesh
 from truefit.planner.spread import CANNOT_SPREAD, Spreader, spread_plan
 from truefit.task import Task
@@ -85,6 +90,12 @@ class DistributedStrategy(Strategy):
         self.context.world.once(lambda: stack.enter_context(store.locked()))
 
     def adopt(self, guard: BudgetGuard, steps: int, saved: dict[str, Any] | None = None) -> Choice:
+        if self.plan is None:
+            guard.may_give_up(Trim.name)
+            if self._choice.plan.chunked_loss and (
+                spare := self.context.world.once(lambda: without_chunks(self._choice))
+            ):
+                guard.may_give_up(ChunkedLoss.name, spare)
         return guard.follow(self._choice, self.plan, saved)
 
     def hooks(self, callbacks: list[Callback]) -> Hooks:
@@ -95,8 +106,13 @@ class DistributedStrategy(Strategy):
             return Choice(self.plan, "It was given.")
         if self.plan is not None:
             return Spreader(task, originals, sources, self.memory or 0, self.plan, self.device).accept(self.plan)
-        if plan := saved_plan(self.run_dir, self.memory, self.context.world.size):
-            return Choice(plan, "It is the one that this run was using.")
-        if choice := spread_plan(task, originals, sources, self.context.world.size, self.memory, Plan(), self.device):
+        devices = self.context.world.size
+        search = partial(spread_plan, task, originals, sources, devices, self.memory, Plan(), self.device)
+        if plan := saved_plan(self.run_dir, self.memory, devices):
+            considered: tuple[Option, ...] = ()
+            with suppress(BudgetError):  # the others are needed only if the chunked loss fails
+                considered = found.considered if plan.chunked_loss and (found := search()) else ()
+            return Choice(plan, "It is the one that this run was using.", considered=considered)
+        if choice := search():
             return choice
         raise CannotSpread(CANNOT_SPREAD)

@@ -1,6 +1,7 @@
 """The output layer and its cross-entropy run in chunks, so that the logits never exist. `engine/head` does the work."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from truefit.core.outside import HostedStep
 from truefit.core.structure import find_blocks
@@ -9,14 +10,14 @@ from truefit.engine.levers.bench import WORTH_A_CHANGE, Bench, Option
 from truefit.engine.levers.lever import Lever
 from truefit.task import Task
 
-_FEWEST_CLASSES = 1000
+FEWEST_CLASSES = 1000
 _LEAST_SHARE = 0.03  # of a pass's peak, that the logits take
 _WORTH_CHUNKING = 1.03
 
 
 class ChunkedLoss(Lever):
     name = "chunked_loss"
-    saves_memory = needs_one_process = needs_grad_mode = fails_in_any_way = works_offloaded = True
+    saves_memory = needs_grad_mode = fails_in_any_way = works_offloaded = True
     can_be_faked = False  # the chunks depend on the labels' values
     given_up = "The loss can no longer be taken in chunks, since {cause},"
 
@@ -27,13 +28,15 @@ class ChunkedLoss(Lever):
         self._head = None if any(head in block.modules() for block in wrapped) else head
 
     def training_pass(self) -> AbstractContextManager[None]:
-        training = not (isinstance(self.task.step, HostedStep) and self.task.step.evaluates)
-        return put_off(self._head, training=training, has_room=not self.sized) if self._head else nullcontext()
+        return self._put_off(training=not (isinstance(self.task.step, HostedStep) and self.task.step.evaluates))
 
     def validation_pass(self) -> AbstractContextManager[None]:
-        if self._head and _chunks_validation(self.task):
-            return put_off(self._head, training=False, has_room=not self.sized)
-        return nullcontext()
+        return self._put_off(training=False) if _chunks_validation(self.task) else nullcontext()
+
+    def _put_off(self, *, training: bool) -> AbstractContextManager[Any]:
+        if self._head is None:
+            return nullcontext()
+        return put_off(self._head, training=training, has_room=not self.sized, mesh=self.mesh)
 
     @classmethod
     def is_probed(cls, task: Task, *, validation: bool, caches_gradients: bool) -> bool:
@@ -42,7 +45,7 @@ class ChunkedLoss(Lever):
     @classmethod
     def suits(cls, bench: Bench) -> bool:
         head = find_head(bench.task.model)
-        return head is not None and head.out_features >= _FEWEST_CLASSES and not bench.forecast.caches_gradients
+        return head is not None and head.out_features >= FEWEST_CLASSES and not bench.forecast.caches_gradients
 
     @classmethod
     def propose(cls, bench: Bench, best: Option) -> Option | None:
