@@ -1,13 +1,15 @@
 """Two processes against one, each with one thread, beside torch's DDP.
 
-python benchmarks/devices.py [speed [PIXELS] | memory | vit_base]
+python benchmarks/devices.py [speed [PIXELS] | brief [PIXELS] | memory | vit_base]
 
-speed:    the time of an update. The sides take turns, and each ratio is formed within a round.
+speed:    the time of an update, with loading. The sides take turns, and each ratio is formed within a round.
+brief:    one round of that, for DDP, replicas and stages alone.
 memory:   what each process holds of a model that is mostly weights, built on the meta device, and its peak.
 vit_base: google/vit-base-patch16-224 on stages (3, 3, 3, 3) with recomputation: each stage's peak, and `verify`.
 """
 
 import dataclasses
+import itertools
 import json
 import statistics
 import sys
@@ -26,11 +28,16 @@ import truefit
 from truefit import Plan
 from truefit.core.absent import is_absent
 
-ROUNDS, STEPS, UNCHECKED = 3, 7, slice(4, 7)  # the Engine checks itself at updates 1, 2, 4 and 8
+STEPS, UNCHECKED = 7, slice(4, 7)  # the Engine checks itself at updates 1, 2, 4 and 8
+WARM_UP, PLAIN_STEPS = 2, 5
 SIDES = {
     "2 replicas": Plan(replicas=2),
     "2 stages": Plan(layers_per_stage=(4, 4), micro_batch=4),
+}
+MORE_SIDES = {
     "2 shards": Plan(replicas=2, shard=True),
+    "2 devices, planned": None,
+    "1 process, micro-batches of 4": Plan(micro_batch=4),
 }
 
 
@@ -39,9 +46,23 @@ def vit_task() -> truefit.Task:
     return workloads.vit(layers=8, image_size=int(sys.argv[2]) if sys.argv[2:] else 224)
 
 
-def timed(plan: Plan) -> tuple[float, list[float]]:
+def timed_loop(task: truefit.Task) -> tuple[float, list[float]]:
+    """From the end of one update to the end of the next, as the Stopwatch has it."""
+    ends: list[float] = []
+
+    def optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        (made := task.optimizer(parameters)).register_step_post_hook(lambda *_: ends.append(time.perf_counter()))
+        return made
+
+    losses = workloads.plain_loop(dataclasses.replace(task, optimizer=optimizer), PLAIN_STEPS)[0]
+    return statistics.median(end - start for start, end in itertools.pairwise(ends[WARM_UP - 1 :])), losses
+
+
+def timed(plan: Plan | None) -> tuple[float, list[float]]:
+    devices = plan.processes if plan else 2
+    torch.set_num_threads(devices)  # the workers share them out
     stopwatch, task = workloads.Stopwatch(), dataclasses.replace(vit_task(), batch_size=64)
-    run = truefit.Trainer(max_steps=STEPS, callbacks=[stopwatch], progress=False).fit(task, plan)
+    run = truefit.Trainer(max_steps=STEPS, devices=devices, callbacks=[stopwatch], progress=False).fit(task, plan)
     return statistics.median(stopwatch.seconds[UNCHECKED]), run.losses
 
 
@@ -51,32 +72,30 @@ def ddp_rank(rank: int, folder: str) -> None:
     task = vit_task()
     task.model, task.batch_size = DistributedDataParallel(task.model.train()), 32
     task.train_data = torch.utils.data.Subset(task.train_data, range(rank, len(task.train_data), 2))
-    seconds = workloads.plain_loop(task, STEPS)[1]
+    seconds = timed_loop(task)[0]
     if rank == 0:
-        Path(folder, "seconds").write_text(str(statistics.median(seconds[UNCHECKED])))
+        Path(folder, "seconds").write_text(str(seconds))
     dist.destroy_process_group()
 
 
-def speed() -> None:
+def speed(rounds: int = 3, sides: dict[str, Plan | None] = SIDES | MORE_SIDES) -> None:
     ratios: dict[str, list[float]] = {}
     worst = 0.0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         torch.set_num_threads(1)
-        losses, seconds = workloads.plain_loop(dataclasses.replace(vit_task(), batch_size=64), STEPS)
-        plain, found = statistics.median(seconds[UNCHECKED]), {}
-        found["1 process, micro-batches of 4"] = timed(Plan(micro_batch=4))[0]
-        torch.set_num_threads(2)  # the workers share them out
-        for name, plan in SIDES.items():
-            found[name], own = timed(plan)
-            worst = max(worst, *(abs(a - b) for a, b in zip(own, losses, strict=True)))
+        plain, losses = timed_loop(dataclasses.replace(vit_task(), batch_size=64))
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(ddp_rank, (folder,), 2)
-            found["DDP on 2"] = float(Path(folder, "seconds").read_text())
+            found = {"DDP on 2": float(Path(folder, "seconds").read_text())}
+        for name, plan in sides.items():
+            found[name], own = timed(plan)
+            worst = max(worst, *(abs(a - b) for a, b in zip(own[:PLAIN_STEPS], losses, strict=True)))
         for name, own_seconds in found.items():
             ratios.setdefault(name, []).append(plain / own_seconds)
     print(f"Speed against a plain loop with one thread, which takes {plain:.2f} s an update:")
     for name, values in ratios.items():
-        print(f"  {name:24} {statistics.median(values):.2f} ({min(values):.2f}–{max(values):.2f})")
+        spread = f" ({min(values):.2f}–{max(values):.2f})" if rounds > 1 else ""
+        print(f"  {name:30} {statistics.median(values):.2f}{spread}")
     print(f"Largest difference in a loss: {worst:.1e}")
 
 
@@ -149,4 +168,5 @@ def vit_base() -> None:
 
 
 if __name__ == "__main__":
-    {"speed": speed, "memory": memory, "vit_base": vit_base}[sys.argv[1] if sys.argv[1:] else "speed"]()
+    jobs = {"speed": speed, "brief": lambda: speed(1, SIDES), "memory": memory, "vit_base": vit_base}
+    jobs[sys.argv[1] if sys.argv[1:] else "speed"]()
