@@ -81,7 +81,7 @@ class Overlap:
     def adopt(self, reports: list[list[bool]]) -> set[Tensor]:
         """Puts the sums in `.grad`, and returns the parameters that have one."""
         summed = {parameter for parameter, *had in zip(self._parameters, *reports, strict=True) if any(had)}
-        with torch_private.modes_off(), torch.no_grad():
+        with torch.no_grad():
             while self._sent:
                 bucket, flat, _ = self._sent.popleft()
                 bucket.give(flat, summed)
@@ -94,7 +94,7 @@ class Overlap:
 
     def _send(self) -> None:
         bucket = self._unsent[0]
-        with torch_private.modes_off(), torch.no_grad():
+        with torch.no_grad():
             self._dense.update(p for p in bucket.parameters if p.grad is not None and not p.grad.is_sparse)
             flat = bucket.take(set(bucket.parameters))
             self._left.update((p, (p.grad, _version(p.grad))) for p in bucket.parameters)
@@ -105,11 +105,10 @@ class Overlap:
         """Memory may have run out, so the failed pass first gives up its activations and gradients."""
         traceback.clear_frames(error.__traceback__)
         self._sent.clear()
-        with torch_private.modes_off():
-            for parameter in self._parameters:
-                parameter.grad = None
-            while self._unsent:
-                self._world.all_reduce(self._unsent.popleft().take(()), self._ranks)
+        for parameter in self._parameters:
+            parameter.grad = None
+        while self._unsent:
+            self._world.all_reduce(self._unsent.popleft().take(()), self._ranks)
 
 
 def _is_ours(node: Any) -> bool:

@@ -132,11 +132,9 @@ class Shards:
         return tensor
 
     def _fetch(self, group: int) -> dict[Tensor, Tensor]:
-        values = {}
-        for parameter in self._groups[group]:
-            owner = self._owners[parameter]
-            values[parameter] = self._local_weights.buffer_for(parameter, sending=owner == self._world.rank)
-            self._world.broadcast(flat_bytes(values[parameter]), owner, self._peers)
+        owners, rank = self._owners, self._world.rank
+        values = {p: self._local_weights.buffer_for(p, sending=owners[p] == rank) for p in self._groups[group]}
+        self._world.broadcast_each([(flat_bytes(value), owners[p]) for p, value in values.items()], self._peers)
         return values
 
     @torch.no_grad()

@@ -88,6 +88,13 @@ class World:
             with self.communicating():
                 dist.broadcast(tensor, source, self._groups[ranks])
 
+    def broadcast_each(self, sources: Iterable[tuple[Tensor, int]], ranks: Ranks) -> None:
+        """All are under way before it waits for the first."""
+        with self.communicating():
+            works: list[Any] = [dist.broadcast(t, source, self._groups[ranks], async_op=True) for t, source in sources]
+            for work in works:
+                work.wait()
+
     def send(self, tensor: Tensor, rank: int) -> None:
         with self.communicating():
             dist.send(tensor, rank, self._groups[self.all_ranks])
