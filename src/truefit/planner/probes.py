@@ -54,12 +54,14 @@ class Prober:
 
     Attributes:
         hidden: modules whose calls show in a trace with their arguments and results alone.
+        ledger: makes that of a pass, given its limit.
     """
 
     def __init__(self, runner: Runner, room: Callable[[], float], least_room: float = 0) -> None:
         """`least_room` is granted to the smallest pass that works, and only if it cannot be faked."""
         self._runner, self._room, self._least_room = runner, room, least_room
         self.hidden: set[nn.Module] = set()
+        self.ledger: Callable[[float], Ledger] = Ledger
 
     def trace(self, batch_shape: BatchShape, plan: Plan, *, expected: float = 0) -> Traces:
         """`expected` is what one row may take, if something is known of it."""
@@ -148,7 +150,7 @@ class Prober:
         return trace
 
     def _real(self, runner: ProbeRunner, micro_batch: Batch, batch_shape: BatchShape, room: float) -> Trace | None:
-        record = partial(_record, runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=room)
+        record = partial(_record, runner, micro_batch, self, backward=not batch_shape.validation, limit=room)
         try:
             # A pass through a model that does not fit takes minutes. An accelerator is given no made-up values.
             if "weights" in runner.plan.offload and runner.device.type == "cpu":
@@ -164,7 +166,7 @@ class Prober:
         if runner.plan.offload or not all(lever.can_be_faked for lever in levers_of(runner.plan)):
             return None
         try:
-            return _record(runner, micro_batch, self.hidden, backward=not batch_shape.validation, limit=None)
+            return _record(runner, micro_batch, self, backward=not batch_shape.validation, limit=None)
         except Exception:  # code that reads values cannot be faked, and fails in many ways
             return None
 
@@ -206,20 +208,18 @@ def _calls_hidden(modules: set[nn.Module], ledger: Ledger) -> Iterator[None]:
         yield
 
 
-def _record(
-    runner: ProbeRunner, micro_batch: Batch, hidden: set[nn.Module], *, backward: bool, limit: float | None
-) -> Trace:
+def _record(runner: ProbeRunner, micro_batch: Batch, prober: Prober, *, backward: bool, limit: float | None) -> Trace:
     """With no `limit`, the tensors are fake."""
     model = runner.task.model
 
     def attempt() -> Trace:
-        ledger = Ledger(math.inf if limit is None else limit)
+        ledger = prober.ledger(math.inf if limit is None else limit)
         with (
             trial(runner, validation=not backward),
             faked() if limit is None else weights_guarded(model),
             nullcontext() if limit is None else heap.set_to(runner.device, "lean"),
             ledger.following(model, runner.gradients.parameters.values()),
-            _calls_hidden(hidden, ledger),
+            _calls_hidden(prober.hidden, ledger),
         ):
             runner.rehearse(micro_batch, backward=backward, audit=limit is not None)
             return replace(ledger.trace(), offloaded=np.array([float(runner.offloaded_activations())]))
