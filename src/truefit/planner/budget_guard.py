@@ -89,8 +89,9 @@ class BudgetGuard:
             self._replanning.own_plan, self._guarding = False, self.has_stated_budget
         grown = saved is not None and self._resident > saved["resident"] + SAME_RUNTIME * self.budget
         if saved is not None and self._answers(saved, Plan()) and not grown:
-            self._planning.trusted = [BatchShape.of_shape(shape) for shape in saved["largest"]]
-            self._resident = saved["resident"]
+            fills = saved.get("fills") or [[] for _ in saved["largest"]]
+            self._planning.trusted = list(map(BatchShape.of_shape, saved["largest"], fills))
+            self._resident, self._planning.reads_values = saved["resident"], any(fills)
             try:
                 self._adopt(earlier := Plan.from_json(saved["plan"]))
             except LeverFailed as error:  # as on a machine with no compiler
@@ -148,9 +149,10 @@ class BudgetGuard:
         return choice
 
     def state_dict(self) -> dict[str, Any]:
-        largest = [batch_shape.shape() for batch_shape in self._planning.known()]
-        plan = self._runner.plan.to_json()
-        return {"request": self._request(), "plan": plan, "resident": self._resident, "largest": largest}
+        known = self._planning.known()
+        state = {"request": self._request(), "plan": self._runner.plan.to_json(), "resident": self._resident}
+        state["largest"] = [batch_shape.shape() for batch_shape in known]
+        return state | ({"fills": [batch_shape.fill for batch_shape in known]} if self._planning.reads_values else {})
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
         """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
@@ -172,15 +174,17 @@ class BudgetGuard:
 
     def _admit(self, batch: Batch, validation: bool) -> bool:
         planning = self._planning
-        if any(batch_shape.covers(batch, validation=validation) for batch_shape in planning.known()):
+        if planning.covers(batch, validation=validation):
             return False
         batch_shape = BatchShape(batch, validation=validation)
         if not self.has_stated_budget and is_surely_small(self._runner.task.model, batch, self.budget):
             others = (d for d in planning.trusted if not batch_shape.covers(d, validation=d.validation))
             planning.trusted = [*others, batch_shape]
             return False
-        size = format_bytes(batch_shape.nbytes)
-        cause = f"A batch of {size} is larger than any foreseen" if planning.known() else "A plain loop does not fit"
+        cause = f"A batch of {format_bytes(batch_shape.nbytes)} is larger than any foreseen"
+        if any(known.covers(batch, validation=validation) for known in planning.known()):
+            cause = "A batch has longer or fuller rows than any foreseen"
+        cause = cause if planning.known() else "A plain loop does not fit"
         with planning.probing() as planner:
             forecast = planner.forecast
             forecast.take_stock(sum(batch.sizes))

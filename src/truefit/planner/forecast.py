@@ -20,10 +20,12 @@ from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap, mps
 from truefit.memory.footprint import Footprint
 from truefit.memory.graph_trace import GraphTraces, Load
+from truefit.memory.ledger import Ledger
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
+from truefit.memory.worst_case import NoWorstCase, WorstCase
 from truefit.offload.optimizer import state_of
-from truefit.planner.batch_shape import BatchShape
+from truefit.planner.batch_shape import BatchShape, fill_of
 from truefit.planner.offloadable import Kinds, Offloadable
 from truefit.planner.probes import Prober, Traces
 
@@ -66,7 +68,7 @@ class Forecast:
         self.caches_gradients, self.split_calls = False, set[nn.Module]()
         self.sources = sources
         self._runner, self._device = runner, runner.device
-        self._prober = Prober(runner, self._room)
+        self._prober, self._worst_case = Prober(runner, self._room), WorstCase()
         self._traces: dict[tuple[BatchShape, str], Traces] = {}
         self._graph_traces: dict[tuple[BatchShape, str], GraphTraces] = {}
         self._optimizer = optimizer_memory(runner.optimizer)
@@ -81,8 +83,19 @@ class Forecast:
         """A batch of the data, which is kept as a BatchShape if no other covers it."""
         if not validation:
             self._row_sizes.add(tuple(size / batch.rows for size in batch.sizes))
-        if not self.covers(batch, validation=validation):
+        if not self.covers(batch, validation=validation) or (not self._traces and self._is_fuller(batch, validation)):
             self.add(BatchShape(batch, validation=validation))
+
+    def _is_fuller(self, batch: Batch, validation: bool) -> bool:
+        """Than one of its shape, whose place it then takes. Before the first probe, that costs none."""
+        shape = validation, batch.rows, batch.sizes
+        twins = [known for known in self.batch_shapes if (known.validation, known.rows, known.sizes) == shape]
+        return any(sum(fill_of(batch)) > sum(twin.fill) for twin in twins)
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether a batch of a known shape may take more memory than it, if its rows are fuller."""
+        return self._worst_case.reads_values
 
     @property
     def rows_are_alike(self) -> bool:
@@ -103,10 +116,17 @@ class Forecast:
             if alike.absorb(batch_shape):
                 self._graph_traces = {key: found for key, found in self._graph_traces.items() if key[0] is not alike}
             return
-        self.batch_shapes = [
-            *(d for d in self.batch_shapes if not batch_shape.covers(d, validation=d.validation)),
-            batch_shape,
-        ]
+        others = (
+            known
+            for known in self.batch_shapes
+            if batch_shape.validation > known.validation or self._growth(batch_shape, known) > 1 + 1e-9
+        )
+        self.batch_shapes = [*others, batch_shape]
+
+    def _growth(self, old: BatchShape, new: BatchShape) -> float:
+        if not self.reads_values:
+            return old.growth_to(new)
+        return max(old.growth_to(new), old.fill_growth_to(new.fill) * max(new.rows / old.rows, 1))
 
     def covers(self, batch: Batch | BatchShape, *, validation: bool) -> bool:
         return any(known.covers(batch, validation=validation) for known in self.batch_shapes)
@@ -114,7 +134,9 @@ class Forecast:
     def has_room_for(self, batch_shape: BatchShape, plan: Plan) -> bool:
         """Whether a larger batch fits without being probed: it would if memory grew with the square of its size."""
         growths = [
-            known.growth_to(batch_shape) for known in self.batch_shapes if known.validation <= batch_shape.validation
+            self._growth(known, batch_shape)
+            for known in self.batch_shapes
+            if known.validation <= batch_shape.validation
         ]
         if not growths or (footprint := self.footprint(plan)) is None:
             return False
@@ -141,9 +163,27 @@ class Forecast:
             return self._graph_traces[key].of(rows if isinstance(rows, Load) else batch_shape.graphs.most(rows))
         assert not isinstance(rows, Load)
         if key not in self._traces:
-            self._traces[key] = self._prober.trace(batch_shape, probed, expected=self._expected(batch_shape, key[1]))
+            self._traces[key] = self._probe(batch_shape, probed, self._expected(batch_shape, key[1]))
             self._runtime = None  # a first pass loads kernels and their buffers
         return self._traces[key].of(rows)
+
+    def _probe(self, batch_shape: BatchShape, plan: Plan, expected: float) -> Traces:
+        """For the worst case of all that depends on values, if the code can bear that."""
+        prober, case = self._prober, self._worst_case
+        prober.ledger, case.failures = case.ledger, 0
+        try:
+            traces = prober.trace(batch_shape, plan, expected=expected)
+        except (NoWorstCase, Exception):
+            if not case.failures:
+                raise
+        else:
+            if case.routes and {2, 3} <= traces.by_rows.keys():  # which have the same rows, and so the same experts
+                traces.by_rows.pop(1, None)
+            return traces
+        finally:
+            prober.ledger = Ledger
+        case.is_assumed = False
+        return self._probe(batch_shape, plan, expected)
 
     def footprint(self, plan: Plan, *, rows: int | None = None, trained_share: float = 1) -> Footprint | None:
         """The peak under a plan, or None if it is too large to be told.

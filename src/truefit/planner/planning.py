@@ -15,7 +15,7 @@ from truefit.data.source import Source
 from truefit.engine.runner import Runner
 from truefit.memory import gauge, heap
 from truefit.planner.allocator import Allocator
-from truefit.planner.batch_shape import BatchShape
+from truefit.planner.batch_shape import BatchShape, fill_of
 from truefit.planner.choice import Choice
 from truefit.planner.forecast import Forecast, workers_share
 from truefit.planner.planner import Planner
@@ -32,6 +32,7 @@ class Planning:
         sources: the data that plans are sized for, each with the most batches that are taken of it.
         in_hand: the only data, if there is no Source.
         trusted: batches that need no probe.
+        reads_values: whether they need one all the same if their rows are fuller.
         planner: none until something has been probed.
         held: the memory that was in use when it last planned.
     """
@@ -44,10 +45,18 @@ class Planning:
         self.in_hand: Batch | None = None
         self.trusted: list[BatchShape] = []
         self.planner: Planner | None = None
-        self.held = 0
+        self.held, self.reads_values = 0, False
 
     def known(self) -> list[BatchShape]:
         return [*self.trusted, *(self.planner.forecast.batch_shapes if self.planner else ())]
+
+    def covers(self, batch: Batch, *, validation: bool) -> bool:
+        """Whether the batch takes no more than one that is known."""
+        known = (shape for shape in self.known() if shape.covers(batch, validation=validation))
+        if not self.reads_values:
+            return any(known)
+        fill = fill_of(batch)
+        return any(shape.fill_growth_to(fill) == 1 for shape in known)
 
     def set_allocator(self) -> None:
         self.allocator.follow_plan(self._workers(), is_planned=self.planner is not None)
@@ -64,7 +73,10 @@ class Planning:
                 if self.planner is None:
                     forecast = Forecast(runner, self.budget, [source for source, _ in self.sources], allocator.close)
                     self.planner = Planner(runner, forecast, self.base, may_be_inexact=self._may_be_inexact)
-                yield self.planner
+                try:
+                    yield self.planner
+                finally:
+                    self.reads_values |= self.planner.forecast.reads_values
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
