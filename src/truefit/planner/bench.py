@@ -78,7 +78,7 @@ class Bench:
 
     def gain(self, option: Option, plan: Plan) -> float:
         """How many times as fast the plan is. 0 if it does not fit, fails, or gives other gradients."""
-        if not self.succeeds(lambda: self.forecast.fits(plan) and self._agree(option.plan, plan)):
+        if not self.succeeds(lambda: self.forecast.fits(plan) and self.agree(option.plan, plan)):
             return 0
         times: list[float] = []
         for done in range(1, _MOST_ROUNDS + 1):
@@ -151,7 +151,7 @@ class Bench:
                 times += self.time_calls(lambda: retry(partial(twin.backward, self.batch)), rounds=1)
         return min(times)
 
-    def _agree(self, plain: Plan, plan: Plan) -> bool:
+    def agree(self, plain: Plan, plan: Plan) -> bool:
         micro_batch = self.batch.micro_batches(plain)[0]
         uncuttable = any(batch_shape.uncuttable for batch_shape in self.forecast.batch_shapes)
         sample = micro_batch if uncuttable else micro_batch.split(_CHECK_ROWS)[0]

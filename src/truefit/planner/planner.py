@@ -56,6 +56,11 @@ class Planner:
         way = f" It takes {candidates.way}." if candidates.way and candidates.splits_training(plan) else ""
         return Choice(plan, self._reason(best) + way, self.forecast.budget, best.footprint, considered)
 
+    def resume_from(self, plan: Plan, steps: int) -> None:
+        """Later choices start as if this one had been made here."""
+        self._steps = steps or self._steps
+        self.candidates.levers = {lever.name for lever in LEVERS if lever.saves_memory and getattr(plan, lever.name)}
+
     def _with_least_offloaded(self, bench: Bench | None) -> Option | None:
         """An unchecked split comes last. Where nothing fits, the candidates are left with all that is worth it out."""
         forecast, choices, failed = self.forecast, self.forecast.offloadable.choices(), -math.inf
