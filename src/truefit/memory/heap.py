@@ -79,10 +79,13 @@ def set_to(device: torch.device, kind: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def capped(device: torch.device, budget: int, elsewhere: int = 0) -> Iterator[None]:
+def capped(
+    device: torch.device, budget: int, elsewhere: int = 0, seen: Callable[[int, int], object] = lambda *_: None
+) -> Iterator[None]:
     """Inside, the allocator hands back what is free rather than exceed the budget.
 
-    `elsewhere` is the part of a CPU's budget that other processes take.
+    `elsewhere` is the part of a CPU's budget that other processes take. A heap's thread tells `seen` the resident
+    bytes and their high-water mark, whenever they may have come near the budget.
     """
     if device.type == "cuda":
         before = torch.cuda.get_per_process_memory_fraction(device)
@@ -97,19 +100,22 @@ def capped(device: torch.device, budget: int, elsewhere: int = 0) -> Iterator[No
             yield
     elif is_adjustable(device):
         ceiling = budget - elsewhere - reserve(budget)
-        with resident_memory() as read, repeated("truefit-heap", _keeper(ceiling, read)):
+        with resident_memory() as read, repeated("truefit-heap", _keeper(ceiling, read, seen)):
             yield
     else:
         yield
 
 
-def _keeper(ceiling: int, read: Callable[[], tuple[int, int]]) -> Callable[[], float]:
+def _keeper(
+    ceiling: int, read: Callable[[], tuple[int, int]], seen: Callable[[int, int], object]
+) -> Callable[[], float]:
     """glibc cannot put an aligned block into a hole of just its size, so holes may come to exceed the tensors."""
     trimmed_to = 0
 
     def keep_below() -> float:
         nonlocal trimmed_to
-        resident = read()[0]
+        resident, mark = read()
+        seen(resident, mark)
         if resident > max(ceiling, trimmed_to):
             release(CPU)
             resident = trimmed_to = read()[0]
