@@ -65,10 +65,14 @@ class Display:
     def validated(self, run: Run) -> None:
         self.say(f"step {run.steps}  validation  {format_metrics(run.metrics)}")
 
-    def finished(self, run: Run) -> None:
+    def finished(self, run: Run, earlier_peak: int = 0) -> None:
+        """`earlier_peak` is the process's from before this start, as when the model was loaded."""
         self.close()
         seconds = time.monotonic() - self._started
-        self.say(f"Done: {counted(run.steps, 'update')}, {_clock(seconds)}, peak memory {self._memory(run)}.")
+        memory = self._memory(run)
+        if earlier_peak > run.peak_memory:
+            memory = f"{format_bytes(earlier_peak)} before training began, and {memory} since"
+        self.say(f"Done: {counted(run.steps, 'update')}, {_clock(seconds)}, peak memory {memory}.")
 
     def _status(self, run: Run) -> str:
         (then, before), (now, samples) = self._recent[0], self._recent[-1]
