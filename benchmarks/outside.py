@@ -14,6 +14,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+os.environ.setdefault("TRUEFIT_PLAN_CACHE", "off")  # each job plans for itself, here and in the children
+
 
 def run_fresh(script: str, *arguments: object) -> dict[str, Any]:
     """The JSON object on the script's last line of output, with "peak" added: the kernel's figure, in bytes.

@@ -1,5 +1,6 @@
 """Tasks with random weights and data, of a size that takes one or two gigabytes in a plain loop."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 import truefit
+
+os.environ.setdefault("TRUEFIT_PLAN_CACHE", "off")  # each job plans for itself
 
 
 def classifier(model: nn.Module, shape: tuple[int, ...], batch_size: int) -> truefit.Task:

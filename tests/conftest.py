@@ -1,5 +1,7 @@
+import os
 import signal
 import sys
+import uuid
 from contextlib import closing
 
 import pytest
@@ -20,6 +22,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure():
     """The tests compute in float64, which MPS lacks. On a Mac, `truefit doctor` checks the GPU."""
+    os.environ["TRUEFIT_PLAN_CACHE"] = "off"  # for what outlives a test
     if sys.platform == "darwin":
         torch.mps.is_available = torch.backends.mps.is_available = lambda: False
 
@@ -30,6 +33,15 @@ def _ctrl_c():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture(autouse=True)
+def plan_cache(tmp_path_factory):
+    """An empty one for each test, and for the processes that it starts."""
+    folder = tmp_path_factory.getbasetemp() / "plans" / uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRUEFIT_PLAN_CACHE", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -89,13 +89,16 @@ class PeakMeter:
 
     The system's own high-water mark is exact, but it is the user's too, so it is never reset. It counts once it has
     risen. Below that, a thread takes samples.
+
+    Attributes:
+        earlier: the high-water mark when it was entered.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
         self._earlier_children = set(self._process.children())
-        self.peak = self._workers = 0
+        self.peak = self.earlier = self._workers = 0
         self._workers_due = 0.0
         self.count_workers = False
 
@@ -103,6 +106,7 @@ class PeakMeter:
         with ExitStack() as stack:
             self._resident = stack.enter_context(resident_memory())
             self._mark, self._exact = self._read()[1], False
+            self.earlier = self._mark
             self._sample()
             stack.callback(self._sample)
             stack.enter_context(repeated("truefit-memory", self._sample))

@@ -1,7 +1,7 @@
 """What an optimizer will take. Its state appears only in the first update, so a small twin is stepped instead."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +28,14 @@ class OptimizerMemory:
     works_in_tiles: bool = False  # whether it has been seen to need no offloaded tensor whole
 
 
-def optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
-    each = [_memory_of(member) for member in optimizers_in(optimizer)]  # they step one after the other
+def optimizer_memory(optimizer: Optimizer, sparse: Container[Tensor] = frozenset()) -> OptimizerMemory:
+    """A step touches few rows of the parameters whose gradients are `sparse`."""
+    each = [_memory_of(member, sparse) for member in optimizers_in(optimizer)]  # they step one after the other
     state, temporary = sum(memory.state for memory in each), max(memory.temporary for memory in each)
     return OptimizerMemory(state, temporary, all(memory.works_in_tiles for memory in each))
 
 
-def _memory_of(optimizer: Optimizer) -> OptimizerMemory:
+def _memory_of(optimizer: Optimizer, sparse: Container[Tensor]) -> OptimizerMemory:
     state = temporary = 0.0
     ratios: dict[str, tuple[float, float, bool, bool]] = {}
     for group in optimizer.param_groups:
@@ -45,6 +46,7 @@ def _memory_of(optimizer: Optimizer) -> OptimizerMemory:
                 ratios[key] = _ratios(type(optimizer), group, trained[0])
             kept, passing, all_at_once, _ = ratios[key]
             state += kept * sum(sizes)
+            sizes = [0, *(parameter.nbytes for parameter in trained if parameter not in sparse)]
             # One by one, the last temporary of a parameter is still alive while those of the next are made.
             *_, second, largest = sorted([0, *sizes])
             one_by_one = passing * largest if passing <= 1 else (passing - 1) * largest + second

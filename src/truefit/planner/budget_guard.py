@@ -21,6 +21,7 @@ from truefit.planner.replanning import Replanning, lever_of
 
 STEPS_IF_UNKNOWN = 1000
 _LOADED_SHARE = 0.8
+_NEW_PEAK = 1.05  # times one that has been told
 
 
 class BudgetGuard:
@@ -29,6 +30,7 @@ class BudgetGuard:
     With no `memory`, the budget is what is free, and a plain loop is kept if it fits.
 
     Attributes:
+        uses_cache: whether the plans of earlier starts are taken, and this one's kept.
         checkpoints: where the run keeps how many, which the disk must hold too.
         on_change: told of each plan that is adopted in mid-run, with the cause as its reason.
     """
@@ -44,12 +46,14 @@ class BudgetGuard:
         self._given: Plan | None = None
         self._choice: Choice | None = None
         self._admitted: tuple[int, bool] | None = None  # the last batch's rows, and whether it is of a validation
-        self._resident = gauge.used(runner.device)
+        self._resident, self._allocator = self._planning.resident, self._planning.allocator
+        self._tolerated, self._told = float(self.budget), 0.0  # peaks that call for no other plan, and no warning
+        self._has_run, self.uses_cache = False, True
         self.checkpoints: Checkpoints | None = None
         self.on_change: Callable[[Choice], None] = lambda _: None
 
     def close(self) -> None:
-        self._planning.allocator.close()
+        self._allocator.close()
 
     def room(self) -> float:
         """What may be loaded before a plan is chosen."""
@@ -71,6 +75,14 @@ class BudgetGuard:
         finally:
             self._planning.in_hand = None
             self.close()
+        if self._allocator.peak > self._tolerated:
+            self.report_peak(self._allocator.peak, " The next batch is planned for again.")
+
+    def report_peak(self, peak: int, outlook: str = "") -> None:
+        """Warns if it is over a stated budget, and that has not been said."""
+        if self.has_stated_budget and peak > max(self.budget, self._told):
+            self._told = _NEW_PEAK * peak
+            warn(f"{self._over(peak)}.{outlook}")
 
     def watch(self, source: Source, limit: int | None = None) -> None:
         """Adds data that the plan must be sized for, up to `limit` batches of it."""
@@ -108,7 +120,7 @@ class BudgetGuard:
 
     def _choose_anew(self, steps: int) -> Choice:
         if self._given is None:
-            choice = self._planning.find(steps)
+            choice = self._planning.find(steps, cached=self.uses_cache)
         elif self.has_stated_budget:
             choice = self._planning.accept(self._given)
         else:
@@ -155,9 +167,10 @@ class BudgetGuard:
         return state | ({"fills": [batch_shape.fill for batch_shape in known]} if self._planning.reads_values else {})
 
     def admit(self, batch: Batch, *, validation: bool = False) -> bool:
-        """Plans again if the batch is larger than any foreseen and would not fit. True if the plan has changed."""
-        is_changed = self._guarding and self._admit(batch, validation)
-        self._admitted = batch.rows, validation
+        """Plans again if the budget has been exceeded, or this batch would exceed it. True if the plan has changed."""
+        is_changed = self._allocator.peak > self._tolerated and self._after_overrun()
+        is_changed |= self._guarding and self._admit(batch, validation)
+        self._admitted, self._has_run = (batch.rows, validation), True
         return is_changed
 
     def forget_batch(self) -> None:
@@ -200,6 +213,26 @@ class BudgetGuard:
         planning.trusted = []  # they were sized under the old plan
         self._tighten(choice, cause)
         return True
+
+    def _after_overrun(self) -> bool:
+        peak, plan = self._allocator.peak, self._runner.plan
+        if not (self._guarding and self._has_run):  # ranks must agree on a plan, and planning says nothing of one
+            self._allocator.peak = 0
+            self.report_peak(peak)
+            return False
+        choice = self._planning.find_after(peak) if self._tolerated == self.budget else None
+        self._allocator.peak, self._told = 0, max(self._told, _NEW_PEAK * peak)
+        cause = f"{self._over(peak)}, so the run is planned again"
+        if choice is None:
+            lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
+            choice, self._tolerated = Choice(lean, ""), _NEW_PEAK * peak
+            cause = f"{self._over(peak)}, and no plan can stay within it"
+        self._tighten(choice, cause)
+        return choice.plan != plan
+
+    def _over(self, peak: int) -> str:
+        excess, budget = format_bytes(peak - self.budget), format_bytes(self.budget)
+        return f"Memory has peaked at {format_bytes(peak)}, which is {excess} over the budget of {budget}"
 
     def _answers(self, saved: dict[str, Any], layout: Plan) -> bool:
         """Whether the saved plan was made for this request, and for the ranks as they are laid out."""

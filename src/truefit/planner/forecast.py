@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import nn
 
 from truefit.batches.batch import Batch
 from truefit.core.plan import Plan
 from truefit.core.state import modules_of
-from truefit.core.torch_private import storages
 from truefit.data.source import Source
 from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.splitter import rows_to_check
@@ -23,6 +21,7 @@ from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger
 from truefit.memory.optimizer import optimizer_memory, state_bytes
 from truefit.memory.trace import Trace
+from truefit.memory.weights import resident_weights, sparse_tables
 from truefit.memory.worst_case import NoWorstCase, WorstCase
 from truefit.offload.optimizer import state_of
 from truefit.planner.batch_shape import BatchShape, fill_of
@@ -35,7 +34,6 @@ _HOLES_BY_PEAK, _HOLES_BY_TURNOVER, _HOLES_BY_TURNOVER_SPLIT, _MOST_HOLES = 0.24
 _GPU_HOLES = 0.1
 _SEEN_SHARE = 0.9  # of a first probe of a large model. The rest is its graph, and the buffers of its kernels
 MARGIN_SHARE, MARGIN = 0.02, 12_000_000
-_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class Forecast:
     Attributes:
         caches_gradients: whether a split batch has all its outputs in memory at once.
         split_calls: the modules whose calls are split, if the rest of the step runs on the whole batch.
+        unforeseen: the bytes that each row of a pass has been seen to take beyond its trace.
     """
 
     def __init__(
@@ -71,12 +70,13 @@ class Forecast:
         self._prober, self._worst_case = Prober(runner, self._room), WorstCase()
         self._traces: dict[tuple[BatchShape, str], Traces] = {}
         self._graph_traces: dict[tuple[BatchShape, str], GraphTraces] = {}
-        self._optimizer = optimizer_memory(runner.optimizer)
+        self._sparse = sparse_tables(runner.task.model)
+        self._optimizer = optimizer_memory(runner.optimizer, self._sparse)
         self.offloadable = Offloadable(runner, self._optimizer)
-        self._weights = _resident_weights(modules_of(runner.task)) + self.offloadable.offloaded_weights()
-        self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad]
+        self._weights = resident_weights(modules_of(runner.task)) + self.offloadable.offloaded_weights()
+        self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad and p not in self._sparse]
         self._runtime: int | None = None
-        self._also_held = 0
+        self._also_held, self.unforeseen = 0, 0.0
         self._row_sizes: set[tuple[float, ...]] = set()
 
     def see(self, batch: Batch, *, validation: bool) -> None:
@@ -274,6 +274,18 @@ class Forecast:
         held = 0 if "optimizer" in kinds else sum(t.nbytes for t in state_of(self._runner.optimizer) if not t.is_sparse)
         return max(self._optimizer.state * self.offloadable.kept("optimizer", kinds), held)
 
+    def allow_for(self, peak: int, plan: Plan) -> None:
+        """From now on the plan is forecast to take that much. What the traces do not show is put down to the rows."""
+        if (footprint := self.footprint(plan)) is None:
+            return
+        fixed = footprint.runtime + footprint.weights + footprint.optimizer + footprint.data
+        shortfalls = (
+            (peak - fixed - max(phase.size for phase in self._phases(shape, plan, shape.rows, 1) or ()))
+            / min(plan.micro_batch or shape.rows, shape.rows)
+            for shape in self.batch_shapes
+        )
+        self.unforeseen += max(min(shortfalls), 0)
+
     def fits(self, plan: Plan, *, rows: int | None = None) -> bool:
         footprint = self.footprint(plan, rows=rows)
         return footprint is not None and footprint.bound <= self.budget
@@ -284,11 +296,13 @@ class Forecast:
             if (trace := self.trace(batch_shape, plan, count)) is None:
                 return None
             live = trace.live() + self.offloadable.in_a_pass(plan.offload)
+            live += self.unforeseen * (count if isinstance(count, int) else min(plan.micro_batch or rows, rows))
             gradients = trace.gradients * trained_share * self.offloadable.kept("gradients", plan.offload)
             if not batch_shape.validation:
                 live = live + sum(lever.pass_bytes(trace, self._device) for lever in levers_of(plan))
             if split:
                 gradients = np.full_like(gradients, gradients[-1] * self._accumulator_width())
+            gradients = gradients + self._unseen_gradients(batch_shape, plan, rows, trace) * trained_share
             if split and self.caches_gradients and (whole := self.trace(batch_shape, plan, rows)) is not None:
                 start, end = whole.loss_span
                 loss = whole.live()[start : end + 1] if end > start else whole.live()[start:]
@@ -304,6 +318,16 @@ class Forecast:
             at = int((live + gradients).argmax())
             phases += [_Phase(gradients[at], live[at], self._holes(trace, plan, split)), _Phase(gradients[-1], 0, 0)]
         return phases
+
+    def _unseen_gradients(self, batch_shape: BatchShape, plan: Plan, rows: int, trace: Trace) -> float:
+        """Those of experts that no row of a probe went to, and sparse ones, which grow with the whole batch."""
+        if batch_shape.validation or batch_shape.graphs:
+            return 0
+        idle = max(sum(p.nbytes for p in self._trained) - trace.gradients[-1], 0) * self._worst_case.routes
+        two, three = (self.trace(batch_shape, plan, count) if self._sparse else None for count in (2, 3))
+        of_a_row = max(three.gradients[-1] - two.gradients[-1], 0) if two and three else 0
+        # A sparse gradient is copied as it is added to, and for its norm.
+        return float(idle * self.offloadable.kept("gradients", plan.offload) + 2 * rows * of_a_row)
 
     def _holes(self, trace: Trace, plan: Plan, split: bool) -> float:
         if self._device.type == "mps":  # the bound counts holes twice
@@ -397,15 +421,3 @@ def is_surely_small(model: nn.Module, batch: Batch, room: int) -> bool:
     parameters = list(model.parameters())
     widths = sum(len(parameter) for parameter in parameters if parameter.ndim)
     return 10 * sum(batch.sizes) * (widths + 10) + 8 * sum(parameter.nbytes for parameter in parameters) < room / 4
-
-
-def _resident_weights(modules: list[nn.Module]) -> int:
-    """Their bytes. Weights mapped from a file count against a budget only once read, so each page is read now."""
-    found: dict[int, torch.UntypedStorage] = {}
-    for module in modules:
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            found |= {storage.data_ptr(): storage for storage in storages(tensor)}
-    for storage in found.values():
-        if storage.device.type == "cpu":
-            torch.empty(0, dtype=torch.uint8).set_(storage)[::_PAGE].sum()
-    return sum(storage.nbytes() for storage in found.values())

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from truefit.batches.batch import Batch
@@ -18,6 +18,8 @@ from truefit.planner.allocator import Allocator
 from truefit.planner.batch_shape import BatchShape, fill_of
 from truefit.planner.choice import Choice
 from truefit.planner.forecast import Forecast, workers_share
+from truefit.planner.plan_cache import CachedPlan, cache_folder
+from truefit.planner.plan_key import plan_key
 from truefit.planner.planner import Planner
 from truefit.planner.shortfall import over_budget
 from truefit.planner.survey import survey
@@ -34,6 +36,7 @@ class Planning:
         trusted: batches that need no probe.
         reads_values: whether they need one all the same if their rows are fuller.
         planner: none until something has been probed.
+        resident: the memory that was in use when the run started.
         held: the memory that was in use when it last planned.
     """
 
@@ -45,7 +48,7 @@ class Planning:
         self.in_hand: Batch | None = None
         self.trusted: list[BatchShape] = []
         self.planner: Planner | None = None
-        self.held, self.reads_values = 0, False
+        self.resident, self.held, self.reads_values = gauge.used(runner.device), 0, False
 
     def known(self) -> list[BatchShape]:
         return [*self.trusted, *(self.planner.forecast.batch_shapes if self.planner else ())]
@@ -89,10 +92,34 @@ class Planning:
             self.held = gauge.held(runner.device)
             self.set_allocator()
 
-    def find(self, steps: int) -> Choice:
+    def find(self, steps: int, *, cached: bool) -> Choice:
+        """With `cached`, the plan that an earlier start has found, if it still holds."""
         started = time.monotonic()
         with self.probing() as planner:
-            return planner.choose(self.survey(planner.forecast), steps, started=started)
+            batch = self.survey(planner.forecast)
+            entry = self._entry(planner, batch, steps) if cached else None
+            if entry and (choice := entry.recall(batch, steps)):
+                return choice
+            choice = planner.choose(batch, steps, started=started)
+        if entry:
+            entry.keep(choice)
+        return choice
+
+    def find_after(self, peak: int) -> Choice | None:
+        """A plan for a run whose own has taken that much. None if nothing fits."""
+        runner, keeps_logs = self._runner, self._runner.keeps_logs
+        with suppress(BudgetError), self.probing() as planner:
+            forecast = planner.forecast
+            batch, before = self.survey(forecast), forecast.unforeseen
+            forecast.allow_for(peak, runner.plan)
+            try:
+                choice = planner.choose(batch)
+            except BudgetError:
+                forecast.unforeseen, runner.keeps_logs = before, keeps_logs
+                raise
+            self.trusted = []  # they were sized under the old plan
+            return choice
+        return None
 
     def accept(self, plan: Plan) -> Choice:
         """The user's plan, unless it would exceed the budget."""
@@ -128,6 +155,15 @@ class Planning:
     def training_batch(self) -> Batch | None:
         sources = (source for source, _ in self.sources if not source.validation)
         return next((batch for source in sources for batch in source.peek()), self.in_hand)
+
+    def _entry(self, planner: Planner, batch: Batch | None, steps: int) -> CachedPlan | None:
+        """By the first batch, since how far a survey gets depends on the clock."""
+        if (folder := cache_folder()) is None or planner.forecast.unforeseen:
+            return None
+        shape = planner.forecast.largest() if batch is None else batch
+        loaders = [(source.validation, source.batch_size, source.workers) for source, _ in self.sources]
+        request = [self.budget, self.base, self._may_be_inexact, steps.bit_length(), shape.rows, shape.sizes, loaders]
+        return CachedPlan(folder, plan_key(self._runner, request), self._runner, planner, self.resident)
 
     def _workers(self) -> int:
         if not (sources := [source for source, _ in self.sources if source.workers]):

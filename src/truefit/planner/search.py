@@ -45,9 +45,7 @@ def find_plan(
     `exact=False`, a model that mixes rows is split anyway if nothing else fits. It leaves no trace, and
     raises BudgetError if no plan fits.
     """
-    return explain_plan(
-        task, memory, devices=devices, steps=steps, precision=precision, exact=exact, device=device
-    ).plan
+    return _choice(task, memory, devices, steps, precision, exact, device, cached=memory is not None).plan
 
 
 def explain_plan(
@@ -60,7 +58,21 @@ def explain_plan(
     exact: bool = True,
     device: str | torch.device = "auto",
 ) -> Choice:
-    """The same, with the memory breakdown and the plans that were considered."""
+    """The same, with the memory breakdown and the plans that were considered. It always searches."""
+    return _choice(task, memory, devices, steps, precision, exact, device, cached=False)
+
+
+def _choice(
+    task: Task | nn.Module,
+    memory: float | str | None,
+    devices: int,
+    steps: int | None,
+    precision: str | None,
+    exact: bool,
+    device: str | torch.device,
+    *,
+    cached: bool,
+) -> Choice:
     task, device, base = as_task(task), resolve_device(device), Plan(precision=precision)
     budget, steps = parse_memory(memory), optional_whole_number("steps", steps)
     train = Source(task)
@@ -80,6 +92,7 @@ def explain_plan(
     ):
         runner = Runner(task, base, device, optimizer=follow(build_optimizer(task)), tier=tier)
         guard = BudgetGuard(runner, budget or gauge.capacity(device), may_be_inexact=not flag("exact", exact))
+        guard.uses_cache = cached
         with closing(guard):
             guard.watch(train)
             for source in validation_sources(task).values():

@@ -243,7 +243,8 @@ class Trainer:
         if self.memory is not None:  # nothing keeps the heap below it any more, and an export may follow
             heap.release(strategy.device)
         loop.run.peak_memory = max(loop.run.peak_memory, loop.meter.peak)
-        loop.display.finished(loop.run)
+        loop.guard.report_peak(loop.run.peak_memory)
+        loop.display.finished(loop.run, loop.meter.earlier)
         return loop.run
 
     def _build_loop(self, stack: ExitStack, task: Task, strategy: Strategy) -> tuple[Loop, Journal]:
