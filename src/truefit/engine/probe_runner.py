@@ -23,7 +23,7 @@ class ProbeRunner(Runner):
     def __init__(self, runner: Runner, plan: Plan) -> None:
         super().__init__(runner.task, Plan(), runner.device, runner.optimizer)
         self.budget, self.keeps_logs, self.gradients = runner.budget, runner.keeps_logs, runner.gradients
-        self.offloading = runner.offloading
+        self.offloading, self.unforeseen = runner.offloading, runner.unforeseen
         self.use(plan, sized=True)
 
     def settle(self) -> None:

@@ -75,6 +75,7 @@ class Runner:
         checked: whether the last one was among those at which the split is checked.
         batch_size: the samples in a full batch, if it has been told. A shorter one has no `whole_batch_pass`.
         budget: the bytes that its checks must stay within, if any have been stated. It counts from the next `use`.
+        unforeseen: the bytes that each row has been seen to take beyond its forecast. They count from then too.
         keeps_logs: False gives up a step's logs where they would need a slower way. It too counts from then.
         is_sized_for_accumulation: whether split calls, which take more memory, need another plan first.
         way: how the last batch was split, and why.
@@ -98,6 +99,7 @@ class Runner:
         self.scale = LossScale()
         self.steps, self.checked, self.batch_size, self.grad_norm = 0, False, 0, 0.0
         self.budget: int | None = None
+        self.unforeseen = 0.0
         self.keeps_logs, self.is_sized_for_accumulation = True, False
         self._is_stateful = self._has_warned_of_logs = self._is_whole = False
         self._may_scale = True
@@ -123,7 +125,7 @@ class Runner:
         self._checkpointing.choose(plan.recompute)
         self.plan, self.way = plan, WHOLE
         self.objective = Objective(self.task, self.device, plan.precision, mesh=self.mesh, keeps_logs=self.keeps_logs)
-        room = Room(self.device, self.budget, any(lever.needs_grad_mode for lever in self._levers))
+        room = Room(self.device, self.budget, any(lever.needs_grad_mode for lever in self._levers), self.unforeseen)
         self.evaluator = Evaluator(self.task, plan, self.device, self.mesh, self._levers, room)
         self.splitter = Splitter(self.objective, plan, room)
         self._trimmer = Trimmer(plan, self.splitter)

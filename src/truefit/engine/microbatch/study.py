@@ -53,6 +53,7 @@ class Room:
     device: torch.device
     budget: int | None = None
     needs_grad_mode: bool = False
+    unforeseen: float = 0  # the bytes that a row has been seen to take outside its tensors
 
     def for_masks(self) -> float:
         return _MASKS_SHARE * (self.budget or gauge.capacity(self.device))
@@ -77,7 +78,7 @@ class Study:
 
     def rows_that_fit(self, room: Room, micro_batch: int) -> int:
         """In a pass under `forward_only`."""
-        return int(room.for_check(self.saved_by_a_row * micro_batch) / max(self.peak_of_a_row, 1))
+        return int(room.for_check(self.saved_by_a_row * micro_batch) / max(self.peak_of_a_row + room.unforeseen, 1))
 
     def forward_only(self, room: Room) -> AbstractContextManager[Any]:
         if self.needs_graph:
