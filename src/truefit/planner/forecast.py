@@ -55,7 +55,6 @@ class Forecast:
     Attributes:
         caches_gradients: whether a split batch has all its outputs in memory at once.
         split_calls: the modules whose calls are split, if the rest of the step runs on the whole batch.
-        unforeseen: the bytes that each row of a pass has been seen to take beyond its trace.
     """
 
     def __init__(
@@ -76,7 +75,7 @@ class Forecast:
         self._weights = resident_weights(modules_of(runner.task)) + self.offloadable.offloaded_weights()
         self._trained = [p for p in runner.gradients.parameters.values() if p.requires_grad and p not in self._sparse]
         self._runtime: int | None = None
-        self._also_held, self.unforeseen = 0, 0.0
+        self._also_held = 0
         self._row_sizes: set[tuple[float, ...]] = set()
 
     def see(self, batch: Batch, *, validation: bool) -> None:
@@ -284,7 +283,7 @@ class Forecast:
             / min(plan.micro_batch or shape.rows, shape.rows)
             for shape in self.batch_shapes
         )
-        self.unforeseen += max(min(shortfalls), 0)
+        self._runner.unforeseen += max(min(shortfalls), 0)
 
     def fits(self, plan: Plan, *, rows: int | None = None) -> bool:
         footprint = self.footprint(plan, rows=rows)
@@ -296,7 +295,7 @@ class Forecast:
             if (trace := self.trace(batch_shape, plan, count)) is None:
                 return None
             live = trace.live() + self.offloadable.in_a_pass(plan.offload)
-            live += self.unforeseen * (count if isinstance(count, int) else min(plan.micro_batch or rows, rows))
+            live += self._runner.unforeseen * (count if isinstance(count, int) else min(plan.micro_batch or rows, rows))
             gradients = trace.gradients * trained_share * self.offloadable.kept("gradients", plan.offload)
             if not batch_shape.validation:
                 live = live + sum(lever.pass_bytes(trace, self._device) for lever in levers_of(plan))

@@ -110,12 +110,12 @@ class Planning:
         runner, keeps_logs = self._runner, self._runner.keeps_logs
         with suppress(BudgetError), self.probing() as planner:
             forecast = planner.forecast
-            batch, before = self.survey(forecast), forecast.unforeseen
+            batch, before = self.survey(forecast), runner.unforeseen
             forecast.allow_for(peak, runner.plan)
             try:
                 choice = planner.choose(batch)
             except BudgetError:
-                forecast.unforeseen, runner.keeps_logs = before, keeps_logs
+                runner.unforeseen, runner.keeps_logs = before, keeps_logs
                 raise
             self.trusted = []  # they were sized under the old plan
             return choice
@@ -158,7 +158,7 @@ class Planning:
 
     def _entry(self, planner: Planner, batch: Batch | None, steps: int) -> CachedPlan | None:
         """By the first batch, since how far a survey gets depends on the clock."""
-        if (folder := cache_folder()) is None or planner.forecast.unforeseen:
+        if (folder := cache_folder()) is None or self._runner.unforeseen:
             return None
         shape = planner.forecast.largest() if batch is None else batch
         loaders = [(source.validation, source.batch_size, source.workers) for source, _ in self.sources]
