@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
 from tests.planner.hungry import CPU, room_for
@@ -46,22 +45,22 @@ def measured(run, build, room, **options):
     }
 
 
-class Packed(nn.Module):
+class Masked(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.head = nn.LSTM(4, 8, batch_first=True), nn.Linear(8, 3)
+        self.first, self.head = nn.Linear(4, 8), nn.Linear(8, 3)
 
     def forward(self, inputs, lengths):
-        states, (last, _) = self.cell(pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False))
-        wide = (states.data[..., None] * inputs.new_ones(10_000)).sin().mean(2)
-        return self.head(last[0] + pad_packed_sequence(states._replace(data=wide))[0].sum(0))
+        mask, states = torch.arange(16) < lengths[:, None], inputs.new_zeros(len(inputs), 16, 8)
+        states[mask] = (self.first(inputs[mask])[..., None] * inputs.new_ones(10_000)).sin().mean(2)
+        return self.head(states.sum(1))
 
 
 def late_long_rows():
     """Those of the last batch take 400 MB."""
     torch.manual_seed(0)
     rows = [(torch.randn(16, 4), 16 if row >= 64 else 1, row % 3) for row in range(96)]
-    return make_task(Packed(), rows, step=lambda model, b: F.cross_entropy(model(*b[:2]), b[2]), batch_size=32)
+    return make_task(Masked(), rows, step=lambda model, b: F.cross_entropy(model(*b[:2]), b[2]), batch_size=32)
 
 
 def unseen(scale=1):

@@ -8,9 +8,10 @@ from torch.utils.data import default_collate
 
 from tests.planner.hungry import CPU
 from tests.support import make_task
-from truefit import Plan
+from truefit import BudgetError, Plan
 from truefit.batches.batch import Batch
 from truefit.engine.runner import Runner
+from truefit.memory import gauge
 from truefit.memory.ledger import Ledger
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.planner.forecast import Forecast
@@ -134,3 +135,16 @@ def test_a_fuller_batch_is_sized_when_it_comes(way, is_sized_again, resumed):
             guard.admit(batch_of(length))
         sized.append(len(guard.state_dict()["largest"]) - 1)
     assert sized == [0, 0, is_sized_again, is_sized_again]
+
+
+def test_a_worst_case_that_does_not_fit_is_refused_only_when_it_comes(monkeypatch):
+    def across_rows(model, inputs, lengths, mask, ids):
+        return (model.table.weight[0, 0] * inputs[mask][..., None] * inputs.new_ones(5000)).cumsum(0)
+
+    monkeypatch.setattr(gauge, "used", lambda device: 0)
+    guard = BudgetGuard(runner_of(across_rows), 100_000_000)  # the longest rows take 61 MB for each tensor
+    guard._allocator.cap = lambda *_, **__: None  # this process holds more than that
+    with guard.in_force(batch_of(2)):
+        assert guard.choose(None, 1).plan.micro_batch is None
+    with pytest.raises(BudgetError, match="No plan fits"), guard.in_force(batch_of(LENGTH)):
+        guard.admit(batch_of(LENGTH))

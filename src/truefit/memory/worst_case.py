@@ -34,12 +34,14 @@ class WorstCase:
 
     Attributes:
         is_assumed: whether passes are made for the worst case.
+        matters: whether that has changed a size in any of them.
         reads_values: whether some size may depend on values and has been left as it came.
         routes: whether several masks have shared out the same elements, as among experts.
         failures: of passes in which a size had been changed.
     """
 
     is_assumed: bool = True
+    matters: bool = False
     reads_values: bool = False
     routes: bool = False
     failures: int = 0
@@ -59,6 +61,7 @@ class _WorstCaseLedger(Ledger):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
+        self._case.matters |= self._has_changed
         if self._has_changed and isinstance(error, Exception) and not is_out_of_memory(error):
             self._case.failures += 1
             if self._case.failures > _FAILURES_BORNE:

@@ -209,7 +209,7 @@ class BudgetGuard:
                 return False
             if all(known.validation for known in forecast.batch_shapes):
                 planning.survey(forecast)
-            choice = planner.choose(planning.training_batch() if validation else batch)
+            choice = planning.choose(planner, planning.training_batch() if validation else batch)
         planning.trusted = []  # they were sized under the old plan
         self._tighten(choice, cause)
         return True

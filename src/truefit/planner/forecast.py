@@ -184,6 +184,17 @@ class Forecast:
         case.is_assumed = False
         return self._probe(batch_shape, plan, expected)
 
+    @property
+    def assumes_the_worst(self) -> bool:
+        return self._worst_case.is_assumed
+
+    def size_by_rows(self) -> bool:
+        """From now on rows are taken as they come, and not for their worst case. False if that changes nothing."""
+        case = self._worst_case
+        if has_mattered := case.is_assumed and case.matters:
+            case.is_assumed, self._traces = False, {}
+        return has_mattered
+
     def footprint(self, plan: Plan, *, rows: int | None = None, trained_share: float = 1) -> Footprint | None:
         """The peak under a plan, or None if it is too large to be told.
 

@@ -55,12 +55,14 @@ class CachedPlan:
     def keep(self, choice: Choice) -> None:
         if choice.footprint is None:
             return
-        entry = {"plan": choice.plan.to_json(), "reason": choice.reason, "need": self._need(choice.footprint)}
+        entry: dict[str, Any] = {"plan": choice.plan.to_json(), "reason": choice.reason}
+        entry["need"] = self._need(choice.footprint)
+        entry |= {"keeps_logs": self._runner.keeps_logs, "worst_case": self._planner.forecast.assumes_the_worst}
         folder = self._file.parent
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", suffix=_SUFFIX, dir=folder, delete=False) as file:
-                json.dump(entry | {"keeps_logs": self._runner.keeps_logs}, file)
+                json.dump(entry, file)
             Path(file.name).replace(self._file)
             if len(files := list(folder.glob(f"*{_SUFFIX}"))) > _MOST_PLANS:
                 min(files, key=os.path.getmtime).unlink()
@@ -71,7 +73,7 @@ class CachedPlan:
             return None
         self._runner.keeps_logs &= entry["keeps_logs"]
         forecast.settle(plan.offload)
-        if not self._fitting(plan):
+        if not (self._fitting(plan) or (not entry["worst_case"] and forecast.size_by_rows() and self._fitting(plan))):
             return None
         if batch is not None and candidates.splits_training(plan):
             if not candidates.method_known:

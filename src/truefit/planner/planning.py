@@ -100,22 +100,33 @@ class Planning:
             entry = self._entry(planner, batch, steps) if cached else None
             if entry and (choice := entry.recall(batch, steps)):
                 return choice
-            choice = planner.choose(batch, steps, started=started)
+            choice = self.choose(planner, batch, steps, started)
         if entry:
             entry.keep(choice)
         return choice
 
+    def choose(self, planner: Planner, batch: Batch | None, steps: int = 0, started: float | None = None) -> Choice:
+        """A worst case that may never come is no reason to refuse a run. Each fuller batch is then sized in turn."""
+        keeps_logs = self._runner.keeps_logs
+        try:
+            return planner.choose(batch, steps, started=started)
+        except BudgetError:
+            self._runner.keeps_logs = keeps_logs
+            if not planner.forecast.size_by_rows():
+                raise
+        return planner.choose(batch, steps, started=started)
+
     def find_after(self, peak: int) -> Choice | None:
         """A plan for a run whose own has taken that much. None if nothing fits."""
-        runner, keeps_logs = self._runner, self._runner.keeps_logs
+        runner = self._runner
         with suppress(BudgetError), self.probing() as planner:
             forecast = planner.forecast
             batch, before = self.survey(forecast), runner.unforeseen
             forecast.allow_for(peak, runner.plan)
             try:
-                choice = planner.choose(batch)
+                choice = self.choose(planner, batch)
             except BudgetError:
-                runner.unforeseen, runner.keeps_logs = before, keeps_logs
+                runner.unforeseen = before
                 raise
             self.trusted = []  # they were sized under the old plan
             return choice
@@ -131,6 +142,8 @@ class Planning:
             lean = replace(plan, heap="lean") if heap.is_adjustable(self._runner.device) else plan
             if batch is not None and batch.is_split_by(plan) and forecast.fits(lean):
                 planner.candidates.learn_method(batch, plan)
+            if not forecast.fits(plan) and not forecast.fits(lean):
+                forecast.size_by_rows()
             if not forecast.fits(plan):
                 if not forecast.fits(lean):
                     raise over_budget(plan, forecast.footprint_beyond_budget(lean), self.budget)

@@ -74,7 +74,7 @@ class Replanning:
         with self._planning.probing() as planner:
             planner.candidates.failed.add(lever.name)
             self._planning.survey(planner.forecast)
-            choice = planner.choose(None)
+            choice = self._planning.choose(planner, None)
         self._tighten(choice, cause)
 
     def _plan_for_split_calls(self, need: NeedsSplitCalls) -> None:
@@ -83,7 +83,7 @@ class Replanning:
             batch = self._planning.survey(planner.forecast)
             assert batch is not None
             planner.candidates.learn_method(batch, self._runner.plan, calls=True)
-            choice = planner.choose(batch)
+            choice = self._planning.choose(planner, batch)
         self._tighten(choice, f"The batches take {need},")
 
     def _give_up_splitting(self, refusal: Unsplittable, rows: int) -> None:
@@ -96,7 +96,7 @@ class Replanning:
         with self._planning.probing() as planner:
             planner.candidates.refusal = refusal
             self._planning.survey(planner.forecast)
-            choice = planner.choose(None)
+            choice = self._planning.choose(planner, None)
         self._tighten(choice, f"The batches can no longer be split, since {refusal.cause}")
 
 
