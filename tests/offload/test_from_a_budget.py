@@ -8,6 +8,7 @@ import truefit
 from tests.planner.hungry import room_for
 from tests.support import assert_same_state, fit, make_task, plain_loop, points
 from truefit import BudgetError, Plan, find_plan
+from truefit.memory import gauge, heap
 from truefit.memory.gauge import PeakMeter
 
 pytestmark = pytest.mark.slow  # they fill real memory
@@ -45,6 +46,20 @@ def test_the_budget_holds_through_a_resume(tmp_path):
     expected, plain_losses = plain_loop(deep_task(), 2)
     assert losses == plain_losses
     assert_same_state(task.model, expected)
+
+
+@pytest.mark.skipif(not heap.is_adjustable(CPU), reason="it needs glibc")
+def test_weights_that_come_back_do_not_add_to_the_holes_of_the_heap():
+    task, blocks, peak = deep_task(), [], []
+
+    class Holes(truefit.Callback):
+        def on_end(self, run):  # 150 MB that are free and resident, in parts too small for a weight
+            blocks.extend(b"x" * 100_000 for _ in range(1600))
+            blocks[:] = blocks[::16]
+            peak.append(gauge.used(CPU))
+
+    fit(task, Plan(offload=("weights", "optimizer")), callbacks=[Holes()])
+    assert gauge.used(CPU) < peak[0]
 
 
 class NoBlocks(nn.Linear):

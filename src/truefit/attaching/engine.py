@@ -25,9 +25,9 @@ from truefit.core.randomness import CPU
 from truefit.core.state import gradients_aside
 from truefit.engine.gradients import silence_hooks
 from truefit.engine.microbatch.method import Logs
+from truefit.engine.offloading import bring_back
 from truefit.engine.runner import Runner
 from truefit.integrations.lightning.stand_in import lent
-from truefit.offload.moving import move_in
 from truefit.offload.storage import Tier
 from truefit.planner.budget_guard import BudgetGuard
 from truefit.training.engine import Engine
@@ -66,8 +66,7 @@ class Shared:
     last: Runner | None = None
 
     def take_back(self) -> None:
-        for weight in (weight for weight, is_resident in self.resident.items() if is_resident):
-            move_in(weight)
+        bring_back(weight for weight, is_resident in self.resident.items() if is_resident)
         self.last = None
 
 

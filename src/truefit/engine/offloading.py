@@ -18,7 +18,7 @@ from truefit.core.errors import PlanError
 from truefit.core.plan import Plan
 from truefit.core.protocols import roots_of
 from truefit.engine.activation_checkpoint import ActivationCheckpointing
-from truefit.memory import gauge
+from truefit.memory import gauge, heap
 from truefit.offload.activations import Activations
 from truefit.offload.moving import can_move_out, is_worth_offloading, move_in, move_out, offloaded
 from truefit.offload.optimizer import NewStateOffloaded, needs_all_at_once, state_of
@@ -179,5 +179,12 @@ def weights_lent(task: Task, tier: Tier, memory: int | None, plan: Plan | None) 
         yield
     finally:
         tier.release()
-        for weight in resident:
-            move_in(weight)
+        bring_back(resident)
+
+
+def bring_back(weights: Iterable[Tensor]) -> None:
+    """When a run has ended, and nothing keeps the heap's holes from adding to them."""
+    if away := [weight for weight in weights if isinstance(weight, Offloaded)]:
+        with heap.set_to(away[0].device, "lean"):
+            for weight in away:
+                move_in(weight)
