@@ -149,14 +149,16 @@ def test_plain_lines_when_stderr_is_no_terminal(capsys):
         assert part in err
 
 
-def test_a_bar_in_a_terminal(capsys, monkeypatch):
+def test_a_bar_in_a_terminal_names_each_phase(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    fit(make_task(), progress=True)
+    fit(make_task(val_data=points()), Plan(micro_batch=2), progress=True, run_dir=tmp_path)
     err = capsys.readouterr().err
     assert "━" in err
     assert "samples/s" in err
+    places = [err.index(phase) for phase in ("Planning  0:00", "Checking the split", "Validating", "Saving a check")]
+    assert places == sorted(places)
 
 
 def test_no_progress_is_silent(capsys):

@@ -11,6 +11,7 @@ from truefit.core import randomness, tree
 from truefit.core.errors import DataError, warn
 from truefit.core.modes import adopt_modes
 from truefit.core.optimizers import set_mode
+from truefit.core.outside import package_of
 from truefit.core.randomness import RandomState
 from truefit.data.source import Source
 from truefit.engine.runner import WHOLE
@@ -22,7 +23,7 @@ from truefit.training.limits import Limits
 from truefit.training.logs import TensorBoard
 from truefit.training.optimizers import eval_weights
 from truefit.training.progress import Display
-from truefit.training.run import Hooks, Run
+from truefit.training.run import Callback, Hooks, Run
 from truefit.training.saving import Saver, callbacks_state, require_savable, restore_callbacks
 from truefit.training.task_engine import TaskEngine
 from truefit.training.validation import Validation
@@ -104,6 +105,8 @@ class Loop:
                 stack.callback(callback.close)
         set_mode(self.run.optimizer, training=True)
         stack.callback(set_mode, self.run.optimizer, training=False)
+        if any(_has_own(callback, hook) for callback in self.hooks.own for hook in ("on_start", "on_epoch_start")):
+            self.engine.runner.checked_in_planning = None
         self._call("on_start")
         if self.saver:
             require_savable(self.hooks.own)
@@ -215,7 +218,7 @@ class Loop:
                 if hasattr(callback, "around_validation"):
                     stack.enter_context(callback.around_validation(run))
             self._call("on_validation_start")
-            run.metrics = self.val.run(self.engine, self.interrupts)
+            run.metrics = self.val.run(self.engine, self.display, self.interrupts)
             self._cursor.validated_at = run.steps
             self.display.validated(run)
             self._call("on_validation_end")
@@ -224,7 +227,8 @@ class Loop:
 
     def _save(self, state: dict[str, Any] | None = None) -> None:
         if self.saver and self._save_key() != self._saved:
-            self.saver.save(state or self.state_dict())
+            with self.display.phase("Saving a checkpoint"):
+                self.saver.save(state or self.state_dict())
             self._saved = self._save_key()
 
     def _modes(self) -> dict[str, bool]:
@@ -237,3 +241,8 @@ class Loop:
     def _call(self, hook: str) -> None:
         self.run.plan, self.run.peak_memory = self.engine.plan, self.meter.peak
         self.hooks.call(self.run, hook)
+
+
+def _has_own(callback: Callback, hook: str) -> bool:
+    """Whether the hook is the user's code, which may change the model."""
+    return hasattr(callback, hook) and package_of(getattr(callback, hook)) != "truefit"

@@ -3,13 +3,15 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from numbers import Real
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, Task
+from rich.table import Column
+from rich.text import Text
 
 from truefit.core.arguments import counted, format_bytes
 from truefit.training.run import Run, terms_of
@@ -32,14 +34,24 @@ class Display:
     def start(self, run: Run, total: int | None) -> None:
         self._total = total
         self._recent.append((time.monotonic(), 0))
-        if self._shown and sys.stderr.isatty():
-            columns = (BarColumn(bar_width=None), TextColumn("{task.description}", markup=False))
-            # What the user prints stays on stdout, even if that is a file.
-            self._bar = Progress(
-                *columns, console=Console(stderr=True), transient=True, expand=True, redirect_stdout=sys.stdout.isatty()
-            )
-            self._bar.add_task("starting", total=total, completed=run.steps)
-            self._bar.start()
+        if bar := self._new_bar():
+            first = "Checking the split, and making" if run.plan.micro_batch else "Making"
+            self._bar = bar
+            bar.add_task(f"{first} the first update", total=total, completed=run.steps, is_phase=True)
+
+    @contextmanager
+    def phase(self, name: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+        """Meanwhile a terminal shows its name, its time and a bar. It yields what says how much of `total` is done."""
+        if (bar := self._bar or self._new_bar()) is None:
+            yield lambda _: None
+            return
+        task = bar.add_task(name, total=total, is_phase=True)
+        try:
+            yield lambda done: bar.update(task, completed=done)
+        finally:
+            bar.remove_task(task)
+            if bar is not self._bar:
+                bar.stop()
 
     def close(self) -> None:
         if self._bar is not None:
@@ -60,7 +72,7 @@ class Display:
         if self._bar is None:
             self.say(f"step {self._status(run)}")
         else:
-            self._bar.update(self._bar.task_ids[0], completed=run.steps, description=self._status(run))
+            self._bar.update(self._bar.task_ids[0], completed=run.steps, description=self._status(run), is_phase=False)
 
     def validated(self, run: Run) -> None:
         self.say(f"step {run.steps}  validation  {format_metrics(run.metrics)}")
@@ -73,6 +85,15 @@ class Display:
         if earlier_peak > run.peak_memory:
             memory = f"{format_bytes(earlier_peak)} before training began, and {memory} since"
         self.say(f"Done: {counted(run.steps, 'update')}, {_clock(seconds)}, peak memory {memory}.")
+
+    def _new_bar(self) -> Progress | None:
+        if not (self._shown and sys.stderr.isatty()):
+            return None
+        columns, console = (BarColumn(bar_width=None), _Description(Column(no_wrap=True))), Console(stderr=True)
+        # What the user prints stays on stdout, even if that is a file.
+        bar = Progress(*columns, console=console, transient=True, expand=True, redirect_stdout=sys.stdout.isatty())
+        bar.start()
+        return bar
 
     def _status(self, run: Run) -> str:
         (then, before), (now, samples) = self._recent[0], self._recent[-1]
@@ -94,6 +115,17 @@ class Display:
 
     def _memory(self, run: Run) -> str:
         return format_bytes(run.peak_memory) + (f" of {format_bytes(self._budget)}" if self._budget else "")
+
+
+class _Description(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        clock = f"  {_clock(task.elapsed or 0)}" if task.fields["is_phase"] else ""
+        return Text(task.description + clock)
+
+
+def phase(name: str, total: int | None = None) -> AbstractContextManager[Callable[[int], None]]:
+    """One that is no part of a run."""
+    return Display(True, None).phase(name, total)
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:

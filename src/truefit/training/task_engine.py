@@ -76,9 +76,16 @@ class TaskEngine(Engine):
             self.apply()
         return self.logs.get("loss")
 
-    def evaluate(self, source: Source, limit: int | None, interrupts: Interrupts | None = None) -> dict[str, Any]:
+    def evaluate(
+        self,
+        source: Source,
+        limit: int | None,
+        interrupts: Interrupts | None = None,
+        on_batch: Callable[[int], None] = lambda _: None,
+    ) -> dict[str, Any]:
+        """`on_batch` is told how many have gone before."""
         self.runner.evaluator.begin()
-        metrics = retry(lambda: self.runner.evaluate(self._batches(source, limit, interrupts)), self._guard)
+        metrics = retry(lambda: self.runner.evaluate(self._batches(source, limit, interrupts, on_batch)), self._guard)
         source.stream.end_validation()
         return metrics
 
@@ -94,12 +101,15 @@ class TaskEngine(Engine):
         with attached(self.task), self.gradients.aside(then_add=True):
             yield self.runner, data
 
-    def _batches(self, source: Source, limit: int | None, interrupts: Interrupts | None) -> Iterator[Batch]:
+    def _batches(
+        self, source: Source, limit: int | None, interrupts: Interrupts | None, on_batch: Callable[[int], None]
+    ) -> Iterator[Batch]:
         signals, is_empty = interrupts or Interrupts(), True
         if self._guard is not None:
             self._guard.forget_batch()
         try:
-            for batch in itertools.islice(source.batches(0), limit):
+            for number, batch in enumerate(itertools.islice(source.batches(0), limit)):
+                on_batch(number)
                 signals.check()
                 if self._guard is not None and self._guard.admit(batch, validation=True):
                     raise Retry

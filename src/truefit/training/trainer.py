@@ -288,11 +288,14 @@ class Trainer:
 
     def _resume_and_plan(self, stack: ExitStack, loop: Loop, journal: Journal, strategy: Strategy) -> Choice:
         """Weights and optimizer come first, since a plan is sized around them. The rest of the state needs the plan."""
-        saved = loop.saver.resume(loop.guard.room()) if loop.saver else None
+        saved = None
+        if loop.saver:
+            with loop.display.phase("Reading the last checkpoint, if there is one"):
+                saved = loop.saver.resume(loop.guard.room())
         steps, done = loop.limits.stated_steps(loop.train), saved["engine"]["steps"] if saved else 0
         stack.enter_context(journal.recording(done, steps, loop.train.batch_size, parse_memory(self.memory)))
         to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
-        with attached(loop.run.task):
+        with attached(loop.run.task), loop.display.phase("Planning"):
             choice = strategy.adopt(loop.guard, to_go, saved and saved["steward"])
         if saved:
             loop.load_state_dict(saved)
@@ -309,8 +312,10 @@ class Trainer:
             stack.enter_context(gradients_aside(task.model.parameters()))
             engine = TaskEngine(task, plan, strategy.device, mesh=mesh, tier=tier)
             guard = self._guard(stack, engine, val.limits)
-            strategy.adopt(guard, 0)
-            return val.run(engine)
+            display = Display(self.progress, None, mesh.rank)
+            with display.phase("Planning"):
+                strategy.adopt(guard, 0)
+            return val.run(engine, display)
 
     def _processes(self, plan: Plan | None) -> int:
         if plan is None:

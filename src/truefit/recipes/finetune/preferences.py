@@ -21,6 +21,7 @@ from truefit.recipes.finetune.samples import Indices
 from truefit.recipes.finetune.token_store import SIDES, Sample, Tokenized, padded
 from truefit.recipes.finetune.tokens import IGNORED
 from truefit.recipes.finetune.wording import say
+from truefit.training.progress import phase
 
 REFERENCE = "reference.safetensors"
 
@@ -69,18 +70,22 @@ class Preferences:
         """In groups of like length, and with the logits in chunks, so that it takes less memory than an update."""
         scores, lengths, head = torch.empty(len(indices), 2), self._data.lengths, find_head(model)
         order, done = sorted(range(len(indices)), key=lambda at: -lengths[indices[at]]), 0
-        while done < len(order):
-            group = order[done : done + max(_TOKENS_AT_ONCE // lengths[indices[order[done]]], 1)]
-            batch = self.collate([self.load(indices[at]) for at in group])
-            for column, side in enumerate(SIDES):
-                with (
-                    warnings.catch_warnings(action="ignore", category=TruefitWarning),  # of logits that must be whole
-                    put_off(head, training=False, has_room=True) if head else nullcontext(),
-                ):
-                    found = _log_probabilities(model, tree.map_tensors(_moving_to(device), batch[side]))
-                scores[group, column] = found.float().cpu()
-            if (done := done + len(group)) % _PROGRESS_EVERY < len(group):
-                say(f"Scored {done:,} of {len(order):,} pairs.")
+        with phase("Scoring pairs", len(order)) as show:
+            while done < len(order):
+                group = order[done : done + max(_TOKENS_AT_ONCE // lengths[indices[order[done]]], 1)]
+                batch = self.collate([self.load(indices[at]) for at in group])
+                for column, side in enumerate(SIDES):
+                    with (
+                        warnings.catch_warnings(
+                            action="ignore", category=TruefitWarning
+                        ),  # of logits that must be whole
+                        put_off(head, training=False, has_room=True) if head else nullcontext(),
+                    ):
+                        found = _log_probabilities(model, tree.map_tensors(_moving_to(device), batch[side]))
+                    scores[group, column] = found.float().cpu()
+                if (done := done + len(group)) % _PROGRESS_EVERY < len(group):
+                    say(f"Scored {done:,} of {len(order):,} pairs.")
+                show(done)
         return scores
 
 

@@ -33,6 +33,7 @@ from truefit.recipes.finetune.record import Finetuned, earlier_scores, read_reco
 from truefit.recipes.finetune.settings import Settings
 from truefit.recipes.finetune.wording import cause_of, listed, say, shown
 from truefit.task import Task
+from truefit.training.progress import phase
 from truefit.training.run import Callback, Run
 from truefit.training.trainer import Trainer
 
@@ -46,7 +47,8 @@ def run(prepare: Callable[[], Job], settings: Settings, context: ReadContext) ->
     loggers = loggers_of(settings)
     with quietly(), randomness.aside():
         randomness.seed_all(settings.seed)
-        job = prepare()
+        with phase("Reading the data and the model"):
+            job = prepare()
         settings, out = with_defaults(settings, job), settings.out
         if job.classes:
             say(f"{len(job.classes):,} classes: {listed(job.classes)}")
@@ -63,7 +65,8 @@ def run(prepare: Callable[[], Job], settings: Settings, context: ReadContext) ->
             after, plan = _train(record, loggers)
         with Store(out).locked(), heap.set_to(randomness.CPU, "lean"):
             buffers = {name: buffer.clone() for name, buffer in job.model.named_buffers()}
-            narrowed = export(job, settings, offloaded="weights" in plan.offload)
+            with phase("Writing the model"):
+                narrowed = export(job, settings, offloaded="weights" in plan.offload)
             record.write(after)
         if narrowed:
             _score_the_export(job, settings, buffers, record.before["loss"], after["loss"])
@@ -163,7 +166,7 @@ def _score_the_export(job: Job, settings: Settings, buffers: dict[str, Tensor], 
     for name, buffer in job.model.named_buffers():
         if buffer.is_floating_point() and name in buffers:  # such as a table of positions, which is not exported
             buffer.copy_(buffers[name])
-    with _without_cache(job.model):
+    with _without_cache(job.model), phase("Scoring the export"):
         found = Trainer(**_where(settings), progress=False).evaluate(task_of(job, settings))["loss"]
     if found - after > _WORTH_SAYING * abs(before - after):
         say(
@@ -177,7 +180,7 @@ def _where(settings: Settings) -> dict[str, Any]:
 
 
 def _plan(task: Task, settings: Settings, steps: int) -> Plan:
-    with left_in_files(task.model, settings):
+    with left_in_files(task.model, settings), phase("Planning"):
         return find_plan(task, settings.memory, steps=steps, precision=settings.precision, device=settings.device)
 
 
@@ -216,7 +219,10 @@ def _answer_before(record: _Record) -> list[list[int]]:
 def _answers(job: Job, settings: Settings, prompts: list[list[int]]) -> list[str]:
     if not prompts or job.speaker is None:
         return []
-    with inferring(job.model, settings, max(map(len, prompts)) + answers.LONGEST_ANSWER) as device:
+    with (
+        inferring(job.model, settings, max(map(len, prompts)) + answers.LONGEST_ANSWER) as device,
+        phase("Generating answers"),
+    ):
         try:
             return job.speaker.answers(prompts, device)
         except TruefitError:
