@@ -47,7 +47,6 @@ class Job:
         holders: the trainer's objects whose attributes it may change, each with the names of those to leave alone.
         functions: the user's own, where no holder leads to them.
         contexts: they hold while the Engine runs, and no longer when the deferred calls are made.
-        shorten: as in a HostedStep.
         scale: what the library will multiply the loss by, for accumulation and fp16. Hooks inside must see that.
         keeps_gradients: whether the library may still hold earlier ones.
         is_on_all_ranks: whether every rank is sure to have such a batch.
@@ -62,7 +61,6 @@ class Job:
     holders: Sequence[tuple[Any, Collection[str]]] = ()
     functions: Sequence[Any] = ()
     contexts: list[AbstractContextManager[Any]] = field(default_factory=list)
-    shorten: Callable[[Any], Any] | None = None
     scale: float = 1.0
     keeps_gradients: bool = False
     is_on_all_ranks: bool = True
@@ -146,7 +144,7 @@ class Attachment:
             try:
                 result = engine.run(job.forward, job.batch, job.scale)
             except NotAccumulated:
-                engine = self._engine_for(replace(job, shorten=None), modules, once=True)
+                engine = self._engine_for(job, modules, once=True)
                 result = engine.run(job.forward, job.batch, job.scale)
         if engine.plan is not None and "weights" in engine.plan.offload:
             for module in modules:
@@ -178,7 +176,7 @@ class Attachment:
             self._engines[kind] = parts, engine
         step, own = engine.hosted, [module for module in modules if package_of(type(module)) not in _KEEP_ONLY_CACHES]
         step.holders = [*job.holders, *((module, _NOT_THE_STEPS) for module in own), (step.effects, ())]
-        step.functions, step.shorten, step.runs_once = job.functions, job.shorten, kind is not None
+        step.functions, step.runs_once = job.functions, kind is not None
         return engine
 
     def _release(self) -> None:

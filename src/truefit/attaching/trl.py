@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truefit.attaching.attachment import Job
 from truefit.attaching.libraries import base_of, derives_from
@@ -17,16 +17,14 @@ from truefit.attaching.step import Forward, deferred
 from truefit.attaching.token_head import token_statistics
 from truefit.attaching.transformers import TransformersAttachment, ddp_in, through
 from truefit.core import torch_private
-from truefit.core.outside import package_of
 from truefit.core.plan import Plan
 from truefit.engine.microbatch.tracker import Tracker
+from truefit.engine.repeated_blocks import is_stock
 from truefit.integrations.lightning.stand_in import lent
 
 _PAIRED = ("DPOTrainer", "RewardTrainer")
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
-_FEW_TOKENS = 8
-_STOCK = ("torch", "transformers", "peft", "trl", "accelerate")
 
 
 class TrlAttachment(TransformersAttachment):
@@ -86,7 +84,7 @@ class TrlAttachment(TransformersAttachment):
         trainer, ddp, sums = self._trainer, ddp_in(model), SimpleNamespace()
 
         is_plain = {name for name, value in inputs.items() if isinstance(value, Tensor)} == set(_COLUMNS)
-        is_plain = is_plain and all(map(_is_stock, trainer.model.modules()))
+        is_plain = is_plain and is_stock(trainer.model)
 
         def forward(batch: Any) -> Tensor:
             # Watching each torch call takes a tenth of the time, and stock code has no line that a check has not seen.
@@ -98,7 +96,6 @@ class TrlAttachment(TransformersAttachment):
             return (rows * output.log_probs).sum()
 
         job = self._training_job(forward, inputs, ddp)
-        job.shorten = _last_tokens if is_plain else None
         if job.scale != 1:
             tokens = inputs["labels"].ne(-100).sum() if items is None else items / trainer.accelerator.num_processes
             job.scale /= max(float(tokens), 1)
@@ -106,27 +103,9 @@ class TrlAttachment(TransformersAttachment):
         return sums
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Whether all its code is that of a library whose models the Engine trusts."""
-    code = [type(module), *torch_private.module_hooks(module), vars(module).get("forward", type(module))]
-    return all(package_of(getattr(part, "__func__", part)) in _STOCK for part in code)
-
-
 def _is_tracked() -> bool:
     with torch_private.modes_off() as modes:
         return any(isinstance(mode, Tracker) for mode in modes)
-
-
-def _last_tokens(inputs: dict[str, Any]) -> dict[str, Any]:
-    """The end of each row, where its labels are. The rows differ in length, and are padded as the batch's are."""
-    mask = inputs["attention_mask"]
-    lengths, places = mask.sum(1), torch.arange(min(_FEW_TOKENS, mask.shape[1]), device=mask.device)
-    if lengths.min() == mask.shape[1] or not mask[:, 0].all():
-        return inputs | {name: inputs[name][:, -len(places) :] for name in _COLUMNS}
-    kept = lengths.minimum(len(places) - torch.arange(len(mask), device=mask.device) % 4).clamp(min=1)
-    index = ((lengths - kept)[:, None] + places).clamp(0, mask.shape[1] - 1)
-    is_kept, padded = places < kept[:, None], lengths.argmin()
-    return inputs | {name: inputs[name].gather(1, index).where(is_kept, inputs[name][padded, -1]) for name in _COLUMNS}
 
 
 def _as_pairs(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -111,7 +111,9 @@ class Batch:
                 return pyg.mapped(lambda value: tree.map_leaves(move, value), leaf)
             return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
 
-        return tree.map_leaves(move, self.data)
+        data = tree.map_leaves(move, self.data)
+        copies.clear()  # `move` refers to itself, so they would live until the next collection
+        return data
 
     def for_one_pass(self, device: torch.device) -> AbstractContextManager["Batch"]:
         """The batch for a step that runs once."""

@@ -34,14 +34,11 @@ class HostedStep:
         holders: objects whose attributes the step may change, each with the names of those to leave alone.
         functions: the user's own, where no holder leads to them.
         evaluates: whether it makes no backward pass.
-        shorten: set if the loss is known to be a sum over tokens, by a model of a trusted library. It cuts each row
-            of a batch down to a few tokens, on which most checks then run. Planning leaves them to the first update.
     """
 
     holders: Sequence[tuple[Any, Collection[str]]] = ()
     functions: Sequence[Any] = ()
     evaluates = False
-    shorten: Callable[[Any], Any] | None = None
 
 
 class _Without(MutableMapping[str, Any]):

@@ -118,24 +118,27 @@ class Attributes:
     """The plain Python attributes of some modules, such as counters, caches and lists of auxiliary losses."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._saved = [
-            (module, {name: (value, _contents(value)) for name, value in _attributes(module).items()})
-            for module in modules
-        ]
+        self._saved = {module: _attributes(module) for module in modules}
+        self._contents: dict[int, Any] = {
+            id(value): _contents(value)
+            for saved in self._saved.values()
+            for value in saved.values()
+            if type(value) not in tree.ATOMS
+        }
 
     def changed(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        for module, saved in self._saved:
+        for module, saved in self._saved.items():
             for name, now in _attributes(module).items():
-                value, contents = saved.get(name, (None, None))
+                contents: Any = self._contents.get(id(value := saved.get(name)))
                 if now is not value or (isinstance(now, list | dict) and _identities(now) != _identities(contents)):
                     yield module, name, now
 
     def restore(self, *, replayed_only: bool = False) -> None:
         """With `replayed_only`, just those that a recomputation must not disturb: tensors and generators."""
-        for module, saved in self._saved:
+        for module, saved in self._saved.items():
             current = _attributes(module)
             for name in current.keys() | saved.keys():
-                value, contents = saved.get(name, (None, None))
+                contents: Any = self._contents.get(id(value := saved.get(name)))
                 if contents is None and name in saved and name in current and current[name] is value:  # the usual case
                     continue
                 if replayed_only and not any(map(_holds_state, (value, contents, current.get(name)))):
@@ -176,11 +179,8 @@ class Snapshot:
         self.buffers, self.outside, self._logs = Buffers(modules), outside, len(outside) if logs is None else logs
         self.random = (recorder or randomness.RandomState).capture(device)
         self.attributes = Attributes(modules if attributes else ())
-        self._tables = [
-            (table, dict(table) if table else _NOTHING)
-            for module in (modules if attributes else ())
-            for table in own_tables(module)
-        ]
+        self._tables = [table for module in (modules if attributes else ()) for table in own_tables(module)]
+        self._entries = [dict(table) if table else _NOTHING for table in self._tables]
 
     @classmethod
     def of(cls, task: TaskLike, device: torch.device, *, logs: bool = True, weights: bool = True) -> Self:
@@ -207,10 +207,10 @@ class Snapshot:
 
     def has_other_tables(self) -> bool:
         """Whether a hook, a child or a tensor has been added to a module, or taken from it."""
-        return any(table.keys() != saved.keys() for table, saved in self._tables)
+        return any(table.keys() != saved.keys() for table, saved in zip(self._tables, self._entries, strict=True))
 
     def restore(self) -> None:
-        for table, saved in self._tables:
+        for table, saved in zip(self._tables, self._entries, strict=True):
             if table.keys() != saved.keys():
                 table.clear()
                 table.update(saved)
@@ -387,8 +387,6 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _contents(value: Any) -> Any:
-    if type(value) in tree.ATOMS:
-        return None
     if isinstance(value, torch.Generator):
         return value.get_state()
     return list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else None

@@ -1,7 +1,7 @@
 """The passes that planning makes: to measure a plan, and to find how it would split a batch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -24,6 +24,7 @@ class ProbeRunner(Runner):
         super().__init__(runner.task, Plan(), runner.device, runner.optimizer)
         self.budget, self.keeps_logs, self.gradients = runner.budget, runner.keeps_logs, runner.gradients
         self.offloading, self.unforeseen = runner.offloading, runner.unforeseen
+        self.checked_in_planning = runner.checked_in_planning
         self.use(plan, sized=True)
 
     def settle(self) -> None:
@@ -33,12 +34,21 @@ class ProbeRunner(Runner):
         """The bytes of those of the last pass."""
         return self.offloading.activations.size if "activations" in self.plan.offload else 0
 
-    def rehearse(self, micro_batch: Batch, *, backward: bool = True, watched: bool = False, audit: bool = True) -> None:
+    def rehearse(
+        self,
+        micro_batch: Batch,
+        *,
+        backward: bool = True,
+        watched: bool = False,
+        audit: bool = True,
+        around_blocks: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         """One micro-batch's passes, to measure them."""
         with (
             torch.set_grad_enabled(backward),
             self._training_pass() if backward else self.evaluator.with_levers(),
             self._checkpointing.applied(audit=audit),
+            around_blocks(),
         ):
             outcome = (
                 self.objective.watch(micro_batch, tolerant=True)[0] if watched else self.objective.run(micro_batch)
@@ -52,8 +62,6 @@ class ProbeRunner(Runner):
             if self.splitter.calls is not None:
                 self._find_calls(batch, size)
                 return self.splitter
-            if self.splitter.shortens:
-                return self.splitter
             self.splitter.check_if_due(batch, batch.split(size), self.gradients)
             if self.plan.check_rows == 1:  # what can be seen in single rows
                 pair = batch.take(slice(2))
@@ -62,10 +70,14 @@ class ProbeRunner(Runner):
 
     def can_trim(self, batch: Batch) -> bool:
         """Whether the batch has padding, and the check passes without it. It may also be refused."""
-        if self.splitter.shortens:
-            return True
-        with self._for_a_trial():
-            return self._trimmer.micro_batches(batch, self.gradients, 1.0, due=True) is not None
+        self._inherit_checks()
+        try:
+            with self._for_a_trial():
+                return self._trimmer.micro_batches(batch, self.gradients, 1.0, due=True, at_its_width=False) is not None
+        except Exception as error:
+            if self.splitter.gives_up_shortcuts(error):
+                raise Retry from None
+            raise
 
     @contextmanager
     def _for_a_trial(self) -> Iterator[None]:

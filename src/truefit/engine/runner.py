@@ -78,6 +78,7 @@ class Runner:
         unforeseen: the bytes that each row has been seen to take beyond its forecast. They count from then too.
         keeps_logs: False gives up a step's logs where they would need a slower way. It too counts from then.
         is_sized_for_accumulation: whether split calls, which take more memory, need another plan first.
+        checked_in_planning: what spares the next batch its check. Whoever lets the user's code run first drops it.
         way: how the last batch was split, and why.
         grad_norm: that of the last batch's gradient.
     """
@@ -103,6 +104,7 @@ class Runner:
         self.keeps_logs, self.is_sized_for_accumulation = True, False
         self._is_stateful = self._has_warned_of_logs = self._is_whole = False
         self._may_scale = True
+        self.checked_in_planning: Splitter | None = None
         self._trimmed: list[Batch] | None = None
         self._modules, self._recorder = modules_of(task), Recorder()
         self._checkpointing = ActivationCheckpointing(task.model, device)
@@ -141,6 +143,7 @@ class Runner:
     def backward(self, batch: Batch) -> Logs:
         """Leaves the batch's gradient in `.grad`. If it fails, all that the step has changed is as before."""
         self.settle()
+        self._inherit_checks()
         batch = self.mesh.whole(batch, compare=True) if self.checked else batch
         scale = self.scale.value if self.plan.precision == "fp16" and self._may_scale else 1.0
         by_calls = self.splitter.calls is not None and batch.is_split_by(self.plan)
@@ -192,12 +195,17 @@ class Runner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The plan stays as it is. If it splits batches as the saved one did, so will this Runner, to the bit."""
         self.steps, self.scale = state["steps"], LossScale(**state["scale"])
-        self._first_step = self.steps + 1
+        self._first_step, self.checked_in_planning = self.steps + 1, None
         saved = Plan.from_json(state["plan"])
         if all(getattr(saved, name) == getattr(self.plan, name) for name in ("micro_batch", "replicas", "exact")):
             self.splitter.load_state_dict(state["splitter"])
         if saved.trim and self.plan.trim:
             self._trimmer.load_state_dict(state["trimmer"])
+
+    def _inherit_checks(self) -> None:
+        if self.checked_in_planning is not None and not any(lever.moves_draws for lever in self._levers):
+            self.splitter.inherit(self.checked_in_planning)
+        self.checked_in_planning = None
 
     def _run_once(self, batch: Batch, start: Snapshot, scale: float, until_done: ExitStack) -> Logs:
         """The step gets the whole batch: as in a plain loop, or with its calls split."""
@@ -306,6 +314,8 @@ class Runner:
         except Exception as error:
             if self._is_whole or isinstance(error, Retry):
                 raise
+            if self.splitter.gives_up_shortcuts(error):
+                raise Retry from None
             if self._trimmed and may_be_from_trimming(error):
                 raise cannot_trim(cause_of(error)) from error
             self.splitter.recover(error)

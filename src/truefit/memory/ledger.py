@@ -75,6 +75,10 @@ class Ledger(TorchDispatchMode):
             self._hiding -= 1
             self._hidden_nodes.append(range(first, next_node_number()))
 
+    def now(self) -> tuple[int, float]:
+        """The operators so far, and the bytes of their noise."""
+        return len(self._flops), self._drawn[0]
+
     def trace(self) -> Trace:
         end = len(self._flops)
         complete = np.zeros(end + 1)

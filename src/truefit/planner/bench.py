@@ -17,11 +17,14 @@ from truefit.engine.levers.bench import Option
 from truefit.engine.microbatch.self_check import Sketches, errors_between, sketches_of
 from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.quiet import Quiet
+from truefit.engine.repeated_blocks import RepeatedBlocks
 from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
+from truefit.memory.repeats import RUNS
 from truefit.memory.trace import Trace
 from truefit.planner import speed
 from truefit.planner.candidates import Candidates
+from truefit.planner.few_blocks import FewBlocks, worth_skipping
 from truefit.planner.probes import trial
 
 _WORTH_MEASURING_SECONDS = 0.5  # for the whole run
@@ -29,7 +32,6 @@ _SECONDS_FOR_A_TIMING = 0.02
 _SECONDS_OF_UPDATES, _FEWEST_UPDATES = 0.2, 2
 _MOST_PASSES, _ROUNDS, _MOST_ROUNDS = 20, 2, 5
 _MAY_BE_NOISE = 1.25  # a gain up to which more rounds are timed
-_SHARE_OF_THE_RUN = 0.1
 _CHECK_ROWS = 3
 
 
@@ -40,6 +42,8 @@ class Bench:
         self._runner, self._candidates, self.forecast = runner, candidates, candidates.forecast
         self.task, self.device, self.optimizer = runner.task, runner.device, runner.optimizer
         self.batch, self.steps, self.steps_itself = batch, steps, not runner.offloading.only_frozen
+        # An accelerator would have to be waited for at each block.
+        self._blocks = worth_skipping(runner.task.model) if runner.device.type == "cpu" else None
 
     def options(self) -> list[Option]:
         return list(self._candidates.options.values())
@@ -74,16 +78,23 @@ class Bench:
 
     def can_afford_timing(self, option: Option, rounds: int = _ROUNDS) -> bool:
         share = self.batch.micro_batches(option.plan)[0].rows / self.batch.rows
-        return 2 * rounds * (_passes(option) + 1) * share <= _SHARE_OF_THE_RUN * self.steps
+        if self._blocks is not None:
+            share *= 1 - self._share_in(self._blocks) * (1 - RUNS / len(self._blocks))
+        seconds = 2 * rounds * (_passes(option) + 1) * share * option.seconds
+        return seconds <= speed.allowance(self.steps * option.seconds)
+
+    def holds(self, option: Option, plan: Plan) -> bool:
+        """Whether the plan fits, runs, and gives the option's gradients."""
+        return self.succeeds(lambda: self.forecast.fits(plan) and self.agree(option.plan, plan))
 
     def gain(self, option: Option, plan: Plan) -> float:
         """How many times as fast the plan is. 0 if it does not fit, fails, or gives other gradients."""
-        if not self.succeeds(lambda: self.forecast.fits(plan) and self.agree(option.plan, plan)):
+        if not self.holds(option, plan):
             return 0
         times: list[float] = []
         for done in range(1, _MOST_ROUNDS + 1):
             for each in (option.plan, plan):
-                times.append(speed.measure(self._runner, each, self.batch, _passes(option)) or math.inf)
+                times.append(speed.measure(self._runner, each, self.batch, _passes(option), self._blocks) or math.inf)
             gain = min(times[::2]) / min(times[1::2])
             if done >= _ROUNDS and not (1 < gain < _MAY_BE_NOISE and self.can_afford_timing(option, done + 1)):
                 break
@@ -133,7 +144,12 @@ class Bench:
             return False
 
     def can_trim(self, plan: Plan) -> bool:
-        return self.succeeds(lambda: ProbeRunner(self._runner, plan).can_trim(self.batch))
+        return self.succeeds(partial(retry, partial(ProbeRunner(self._runner, plan).can_trim, self.batch)))
+
+    def _share_in(self, blocks: RepeatedBlocks) -> float:
+        """Of the weights, and so roughly of the time."""
+        inside = sum(weight.numel() for block in blocks for weight in block.parameters())
+        return min(inside / sum(weight.numel() for weight in self.task.model.parameters()), 1)
 
     def _gradients(self, twin: Runner) -> Sketches:
         """Of the whole batch, with its random numbers on."""
@@ -159,7 +175,7 @@ class Bench:
 
         def gradients(twin: ProbeRunner) -> Sketches:
             with trial(twin), weights_guarded(twin.task.model), quiet:
-                twin.rehearse(sample, audit=False)
+                twin.rehearse(sample, audit=False, around_blocks=FewBlocks(self._blocks).skipped)
                 return sketches_of(0.0, twin.gradients, twin.mesh)
 
         sketches = [retry(partial(gradients, ProbeRunner(self._runner, each))) for each in (plain, plan)]

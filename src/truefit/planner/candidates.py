@@ -91,6 +91,7 @@ class Candidates:
             with trial(runner), heap.set_to(runner.device, "lean"):
                 splitter = retry(partial(runner.choose_way, batch, plan.micro_batch or batch.rows))
             self.forecast.split_calls, self.way = splitter.calls.split if splitter.calls else set(), splitter.way
+            self._runner.checked_in_planning = splitter
             self.forecast.caches_gradients = splitter.calls is None and isinstance(splitter.method, GradCache)
         except Unsplittable as refusal:
             self.refusal = refusal.with_traceback(None)
@@ -178,9 +179,8 @@ class Candidates:
         if over.footprint is None and "weights" in shape.offload:  # few blocks could be spared, at a slow probe each
             return under
         for _ in range(_MOST_RECOMPUTE_TRACES):
-            if high - low <= 1:
-                break
-            count = min(max(low + math.ceil(self._share_between(over, under) * (high - low)), low + 1), high - 1)
+            # Repeated blocks are alike, so this is usually right the first time, and then comes out as `high`.
+            count = max(low + math.ceil(self._share_between(over, under) * (high - low)), low + 1)
             if high - count < _WORTH_A_TRACE * self._blocks:
                 break
             option = self.option(replace(shape, recompute=count))

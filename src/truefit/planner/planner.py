@@ -22,7 +22,6 @@ from truefit.planner.forecast import Forecast
 from truefit.planner.shortfall import budget_error
 
 _MOST_HOLES = 4  # times those that are expected
-_PLANNING_SHARE = 0.1
 _WORTH_FEWER_READS = 0.15  # of an update
 _ROOM_TO_PROBE = 60_000_000  # reading weights in, a first pass and the operator that ends it take memory too
 _WORTH_TIMING_SECONDS = 0.1  # for an update
@@ -37,7 +36,7 @@ class Planner:
         self._may_be_inexact, self._steps = may_be_inexact, 0
 
     def choose(self, batch: Batch | None, steps: int = 0, *, started: float | None = None) -> Choice:
-        """`batch` is one of the training data. The time spent from `started` is kept to a tenth of `steps` updates."""
+        """`batch` is one of the training data. Timing, from `started`, stops where `steps` updates do not repay it."""
         started, candidates = started or time.monotonic(), self.candidates
         self._steps = steps or self._steps  # a plan made in mid-run is for the same run
         bench = None if batch is None else Bench(self._runner, candidates, batch, self._steps)
@@ -48,7 +47,7 @@ class Planner:
             for lever in LEVERS:
                 if lever.takes_memory and self._may_try(lever, bench):
                     best = self._searched_with(lever, bench, best) or best
-            best = self._timed(best, bench.batch, started + _PLANNING_SHARE * steps * best.seconds)
+            best = self._timed(best, bench.batch, started + speed.allowance(steps * best.seconds))
             best = self._with_other_levers(bench, best) if bench.is_long(best) else best
             candidates.options[best.plan] = best
         plan = self._limited(best)

@@ -22,6 +22,7 @@ from truefit.core.protocols import roots_of
 from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
 from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
+from truefit.distributed.mesh import Retry
 from truefit.engine.levers import levers_of
 from truefit.engine.microbatch.call_parts import map_output
 from truefit.engine.probe_runner import ProbeRunner
@@ -31,8 +32,10 @@ from truefit.memory import heap
 from truefit.memory.graph_trace import GraphTraces, Load
 from truefit.memory.ledger import Ledger, OverLimit
 from truefit.memory.products import ProductsSkipped
+from truefit.memory.repeats import RUNS
 from truefit.memory.trace import Trace, extend
 from truefit.planner.batch_shape import BatchShape
+from truefit.planner.few_blocks import FewBlocks, worth_skipping
 
 _FEW_ROWS, _MORE_ROWS = (1, 2, 3), (4, 6, 8)
 _ROWS_WHERE_SQUARES_MATTER = 128
@@ -55,6 +58,7 @@ class Prober:
     Attributes:
         hidden: modules whose calls show in a trace with their arguments and results alone.
         ledger: makes that of a pass, given its limit.
+        blocks: those that need not all run.
     """
 
     def __init__(self, runner: Runner, room: Callable[[], float], least_room: float = 0) -> None:
@@ -62,6 +66,7 @@ class Prober:
         self._runner, self._room, self._least_room = runner, room, least_room
         self.hidden: set[nn.Module] = set()
         self.ledger: Callable[[float], Ledger] = Ledger
+        self.blocks = worth_skipping(runner.task.model)
 
     def trace(self, batch_shape: BatchShape, plan: Plan, *, expected: float = 0) -> Traces:
         """`expected` is what one row may take, if something is known of it."""
@@ -141,7 +146,7 @@ class Prober:
     ) -> Trace | None:
         """None if it does not fit and cannot be faked. With nothing `expected`, faking is tried first."""
         room = self._room()
-        hopeful = expected is not None and expected <= room
+        hopeful = expected is not None and expected * (RUNS / len(self.blocks) if self.blocks else 1) <= room
         trace = (self._real(runner, micro_batch, batch_shape, room) if hopeful else None) or self._fake(
             runner, micro_batch, batch_shape
         )
@@ -214,6 +219,7 @@ def _record(runner: ProbeRunner, micro_batch: Batch, prober: Prober, *, backward
 
     def attempt() -> Trace:
         ledger = prober.ledger(math.inf if limit is None else limit)
+        few = FewBlocks(prober.blocks, lambda: (*ledger.now(), runner.offloaded_activations()))
         with (
             trial(runner, validation=not backward),
             faked() if limit is None else weights_guarded(model),
@@ -221,7 +227,11 @@ def _record(runner: ProbeRunner, micro_batch: Batch, prober: Prober, *, backward
             ledger.following(model, runner.gradients.parameters.values()),
             _calls_hidden(prober.hidden, ledger),
         ):
-            runner.rehearse(micro_batch, backward=backward, audit=limit is not None)
-            return replace(ledger.trace(), offloaded=np.array([float(runner.offloaded_activations())]))
+            runner.rehearse(micro_batch, backward=backward, audit=limit is not None, around_blocks=few.skipped)
+            trace = replace(ledger.trace(), offloaded=np.array([float(runner.offloaded_activations())]))
+        if (whole := few.of_all(trace)) is None:
+            prober.blocks = None
+            raise Retry
+        return whole
 
     return retry(attempt)

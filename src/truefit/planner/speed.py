@@ -12,11 +12,14 @@ from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
 from truefit.core.state import weights_guarded
 from truefit.engine.probe_runner import ProbeRunner
+from truefit.engine.repeated_blocks import RepeatedBlocks
 from truefit.engine.runner import Runner, retry
 from truefit.memory import heap
 from truefit.memory.trace import Trace
+from truefit.planner.few_blocks import FewBlocks
 from truefit.planner.probes import trial
 
+_SHARE_OF_THE_RUN, _SHARE_OF_A_SHORT_RUN, _UNNOTICED_SECONDS = 0.02, 0.1, 3.0
 _REFAULTED = 0.35  # of what is allocated, when the heap can keep no hole
 
 
@@ -54,10 +57,20 @@ def estimate(trace: Trace, micro_batches: float, plan: Plan, device: torch.devic
     return float(seconds * micro_batches)
 
 
-def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | None:
-    """Seconds for the batch, from the fastest of some passes of one micro-batch. None if it runs out of memory."""
+def allowance(run: float) -> float:
+    """The seconds that one comparison may take, in a run of so many."""
+    return max(_SHARE_OF_THE_RUN * run, min(_SHARE_OF_A_SHORT_RUN * run, _UNNOTICED_SECONDS))
+
+
+def measure(
+    runner: Runner, plan: Plan, batch: Batch, passes: int, blocks: RepeatedBlocks | None = None
+) -> float | None:
+    """Seconds for the batch, from the fastest of some passes of one micro-batch. None if it runs out of memory.
+
+    Of the `blocks`, a few are timed for all.
+    """
     try:
-        return retry(partial(_measure, ProbeRunner(runner, plan), batch, passes))
+        return retry(partial(_measure, ProbeRunner(runner, plan), batch, passes, blocks))
     except Exception as error:
         if is_about_shapes(error) and batch.is_split_by(plan):  # the step takes whole batches only
             return float("inf")
@@ -67,7 +80,7 @@ def measure(runner: Runner, plan: Plan, batch: Batch, passes: int) -> float | No
     return None
 
 
-def _measure(runner: ProbeRunner, batch: Batch, passes: int) -> float:
+def _measure(runner: ProbeRunner, batch: Batch, passes: int, blocks: RepeatedBlocks | None) -> float:
     plan, micro_batches = runner.plan, batch.micro_batches(runner.plan)
     micro_batch, stretch = micro_batches[0], batch.rows / micro_batches[0].rows
     if batch.graph_sizes is not None:  # micro-batches of graphs differ, so one of the mean size stands for them
@@ -79,14 +92,14 @@ def _measure(runner: ProbeRunner, batch: Batch, passes: int) -> float:
     heap.release(runner.device)
     with trial(runner), heap.set_to(runner.device, plan.heap):
         with weights_guarded(runner.task.model) as written:  # this pass only warms up
-            runner.rehearse(micro_batch, watched=split)
+            runner.rehearse(micro_batch, watched=split, around_blocks=FewBlocks(blocks).skipped)
             unguarded = not written
         while unguarded and len(times) < passes:
             if not split:
                 runner.gradients.clear()
             synchronize(runner.device)
-            start = time.perf_counter()
-            runner.rehearse(micro_batch, watched=split, audit=False)
+            few, start = FewBlocks(blocks, lambda: (time.perf_counter(),)), time.perf_counter()
+            runner.rehearse(micro_batch, watched=split, audit=False, around_blocks=few.skipped)
             synchronize(runner.device)
-            times.append(time.perf_counter() - start)
+            times.append(time.perf_counter() - start + few.left_out())
     return min(times, default=float("inf")) * stretch

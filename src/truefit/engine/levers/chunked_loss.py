@@ -13,6 +13,7 @@ from truefit.task import Task
 FEWEST_CLASSES = 1000
 _LEAST_SHARE = 0.03  # of a pass's peak, that the logits take
 _WORTH_CHUNKING = 1.03
+_WORTH_PROBING_SECONDS = 30  # for the whole run
 
 
 class ChunkedLoss(Lever):
@@ -49,11 +50,16 @@ class ChunkedLoss(Lever):
 
     @classmethod
     def propose(cls, bench: Bench, best: Option) -> Option | None:
-        """It is timed on the same split. What it frees may then allow larger micro-batches."""
+        """It is timed on the same split, or else estimated. What it frees may then allow larger micro-batches."""
         trace, same_split = bench.trace(best.plan), cls.switched(best.plan)
         if trace is None or 0 < trace.output[0] < _LEAST_SHARE * trace.peak():
             return None
-        gain = bench.gain(best, same_split) if bench.is_long(best) and bench.can_afford_timing(best) else 0
+        if bench.is_long(best) and bench.can_afford_timing(best):
+            gain = bench.gain(best, same_split)
+        elif bench.steps * best.seconds > _WORTH_PROBING_SECONDS and bench.holds(best, same_split):
+            gain = best.seconds / bench.option(same_split).seconds
+        else:
+            return None
         if gain * WORTH_A_CHANGE < 1 or (found := bench.search_with(cls.name)) is None:
             return None
         return found if gain * bench.option(same_split).seconds > _WORTH_CHUNKING * found.seconds else None

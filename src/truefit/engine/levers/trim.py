@@ -11,6 +11,7 @@ from truefit.core import tree
 from truefit.core.errors import LeverFailed, Unsplittable
 from truefit.core.failures import is_about_shapes
 from truefit.core.plan import Plan
+from truefit.distributed.mesh import Retry
 from truefit.engine.gradients import Gradients
 from truefit.engine.levers.bench import Bench, Option
 from truefit.engine.levers.lever import Lever
@@ -19,7 +20,7 @@ from truefit.engine.microbatch.self_check import check
 from truefit.engine.microbatch.splitter import Splitter
 
 _SPARE = 8  # positions of padding that a repeated check keeps, which makes it far cheaper than the first
-_MOST_SAMPLES = 6
+_CHECK_ROWS, _MOST_SAMPLES = 3, 6
 _WORTH_TRIMMING = 1.2
 
 
@@ -80,8 +81,13 @@ class Trimmer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._padding, self._widths = Padding(state["fills"]) if state["fills"] else None, state["widths"]
 
-    def micro_batches(self, batch: Batch, gradients: Gradients, scale: float, *, due: bool) -> list[Batch] | None:
-        """Checked micro-batches, or None if this batch is to be split as it is."""
+    def micro_batches(
+        self, batch: Batch, gradients: Gradients, scale: float, *, due: bool, at_its_width: bool = True
+    ) -> list[Batch] | None:
+        """Checked micro-batches, or None if this batch is to be split as it is.
+
+        Unless `at_its_width`, short rows will do for the check, since no update is made from them.
+        """
         method, size = self._splitter.method, self._plan.micro_batch or batch.rows
         if type(method) is not Accumulation or method.tolerant or self._splitter.calls:
             raise cannot_trim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
@@ -95,26 +101,26 @@ class Trimmer:
             self._splitter.prove_if_due(batch, size, gradients)
         # A model may change its ways beyond some length, as rotary embeddings that stretch do.
         wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
+        due |= self._splitter.is_due
         if due or wider:
-            checks: list[tuple[Batch, Gradients | None, bool]] = [(batch, gradients, wider)]
-            if self._splitter.shortens:  # then the loss alone shows what a new width changes
-                checks = [(self._splitter.for_checks(batch), gradients, True)] * due + [(batch, None, True)] * wider
-            if not all(self._check(rows, padding, compared, scale, in_full=full) for rows, compared, full in checks):
-                return None
+            with self._splitter.for_a_check(batch, all_tokens=wider and at_its_width) as own:
+                if not self._check(own, padding, gradients, scale, in_full=wider or own is not batch):
+                    return None
             self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
         self._splitter.compare_at_size(batch, size)
         return mesh.split_trimmed(batch, padding, size)
 
-    def _check(
-        self, batch: Batch, padding: Padding, gradients: Gradients | None, scale: float, *, in_full: bool
-    ) -> bool:
+    def _check(self, batch: Batch, padding: Padding, gradients: Gradients, scale: float, *, in_full: bool) -> bool:
         try:
-            for sample in self._samples(batch, padding, 2 if gradients is None else 3):
+            for sample in self._samples(batch, padding):
                 sample = sample if in_full else padding.trimmed(sample, spare=_SPARE)
                 if check(self._splitter.method, sample, 1, gradients, scale, padding.trimmed):
                     self._splitter.checks += 1
+                    self._splitter.is_due = False
                     return True
         except Exception as error:
+            if self._splitter.gives_up_shortcuts(error):
+                raise Retry from None
             if not may_be_from_trimming(error):
                 raise
             cause = cause_of(error)
@@ -123,9 +129,9 @@ class Trimmer:
         self._splitter.check_if_due(batch, batch.split(self._plan.micro_batch), gradients, scale)
         raise cannot_trim(f"it changes the update: {cause.partition(', so the model')[0]}")
 
-    def _samples(self, batch: Batch, padding: Padding, most: int) -> Iterator[Batch]:
+    def _samples(self, batch: Batch, padding: Padding) -> Iterator[Batch]:
         """A few rows that have padding in every sequence, from the middle lengths on."""
-        lengths, count = padding.lengths(batch), min(self._plan.check_rows or most, most)
+        lengths, count = padding.lengths(batch), min(self._plan.check_rows or _CHECK_ROWS, _CHECK_ROWS)
         padded = [row for row in range(batch.rows) if all(own[row] < width for width, own in lengths.items())]
         padded.sort(key=lambda row: sum(own[row] for own in lengths.values()))
         # A model that strides over positions loses the last one of an odd length.

@@ -44,7 +44,7 @@ class Accumulation(Method):
     def __init__(self, objective: Objective, *, tolerant: bool = False, trust_total: bool = False) -> None:
         super().__init__(objective, tolerant=tolerant)
         self._trust_total = trust_total
-        self._growth: dict[Any, dict[int, set[Growth]]] = {}
+        self.growth: dict[Any, dict[int, set[Growth]]] = {}
         self._blind = self._buffers_rest = False
         self.count_first = False
 
@@ -68,10 +68,13 @@ class Accumulation(Method):
         growth = tally.growth()
         for index in counted:
             growth[index] &= {Growth.COUNTED}
-        for index, earlier in self._growth.get(tally.signature, {}).items():
+        for index, earlier in self.growth.get(tally.signature, {}).items():
             growth[index] &= earlier
-        self._growth[tally.signature] = growth
+        self.growth[tally.signature] = growth
         tally.require(growth)
+
+    def forget(self) -> None:
+        self.growth = {}
 
     def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
         start = Snapshot(modules_of(self.objective.task), self.objective.device)
@@ -93,8 +96,8 @@ class Accumulation(Method):
         return self._solve(micro_batches, observe)
 
     def growth_of(self, formula: Formula) -> dict[int, set[Growth]]:
-        if formula.signature in self._growth:
-            return self._growth[formula.signature]
+        if formula.signature in self.growth:
+            return self.growth[formula.signature]
         if self._blind or not formula.givens():
             return formula.assumed_growth()
         raise Unsplittable("the loss is computed in another way for a few rows than for a micro-batch", STATE_THE_COUNT)

@@ -56,6 +56,9 @@ class Method(ABC):
     def forward(self, batch: Batch, micro_batches: list[Batch], observe: Observer) -> Solution:
         """The whole batch's loss, with no backward pass."""
 
+    def forget(self) -> None:  # noqa: B027  most keep nothing
+        """What it has studied."""
+
     def for_check(self) -> Self:
         """The method as the Engine's check should run it, on a few rows."""
         return self

@@ -189,12 +189,25 @@ def projection(output: Any, target: Any) -> Tensor:
 
 
 def _folded(tensor: Tensor) -> Tensor:
-    flat = (tensor.to_dense() if tensor.is_sparse else tensor).flatten()
+    if tensor.is_sparse:
+        return _folded_sparse(tensor.coalesce())
+    flat = tensor.flatten()
     flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
     rest = len(flat) % _SKETCH_WIDTH
     folded = flat[rest:].reshape(-1, _SKETCH_WIDTH).sum(0, dtype=torch.promote_types(flat.dtype, torch.float32))
     folded[:rest] += flat[:rest]
     return folded[: len(flat)].cpu().clone()
+
+
+def _folded_sparse(tensor: Tensor) -> Tensor:
+    """The same sums, without the dense tensor, which may be as large as all the weights."""
+    values = torch.view_as_real(tensor.values().resolve_conj()) if tensor.is_complex() else tensor.values()
+    sides, width = tensor.shape[: tensor.sparse_dim()], math.prod(values.shape[1:])
+    starts = sum(index * width * math.prod(sides[dim + 1 :]) for dim, index in enumerate(tensor.indices().cpu()))
+    places, count = (starts[:, None] + torch.arange(width, device="cpu")).flatten(), math.prod(sides) * width  # type: ignore[index]
+    rest, values = count % _SKETCH_WIDTH, values.flatten().cpu().to(torch.promote_types(values.dtype, torch.float32))
+    folded = values.new_zeros(min(count, _SKETCH_WIDTH))
+    return folded.index_add_(0, places.where(places < rest, (places - rest) % _SKETCH_WIDTH), values)
 
 
 def errors_between(expected: Sketches, found: Sketches) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Choosing how a Task's batches are split: the first way that is shown to be exact, or a refusal."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from truefit.batches.batch import Batch
 from truefit.core.errors import TruefitError, Unsplittable, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
-from truefit.core.outside import HostedStep
 from truefit.core.plan import Plan
 from truefit.core.randomness import RandomState
 from truefit.core.state import Snapshot
@@ -22,6 +21,7 @@ from truefit.engine.microbatch.masks import Masks, Noise
 from truefit.engine.microbatch.method import Method
 from truefit.engine.microbatch.proof import Proof, check_at_size, prove, refuse_side_effects
 from truefit.engine.microbatch.self_check import check
+from truefit.engine.microbatch.shortcuts import Shortcuts
 from truefit.engine.microbatch.split_calls import SplitCalls
 from truefit.engine.microbatch.study import HOST_DRAWS, Room
 from truefit.engine.microbatch.whole_counts import WholeCounts
@@ -31,6 +31,7 @@ from truefit.engine.tracing.sites import CallLog, NewWrite, NumberChanges, first
 _MOST_ROWS = 5
 _FEWEST_FOR_UNEQUAL_PARTS = 3
 _MOST_SAMPLES = 8
+_OTHER_CALLS = ("recompute", "chunked_loss", "offload", "trim")  # fields of a Plan under which a pass may make them
 _WAYS_OUT = "Leave micro_batch out and use recompute=True, or accept another update with exact=False."
 _WAYS_OUT_OF_REPLICAS = "Use stages with no micro_batch and no replicas, or accept another update with exact=False."
 _ON_A_MICRO_BATCH = (
@@ -44,6 +45,7 @@ class Splitter:
 
     Attributes:
         checks: how many checks have passed.
+        is_due: whether the next split batch is to have its gradients checked.
         unchecked: whether one was left out for lack of memory.
         calls: what takes over once every method has been refused.
         draws_alike: whether the last batch got the noise that it would have drawn whole.
@@ -53,6 +55,8 @@ class Splitter:
         self._objective, self._plan, self._room = objective, plan, room
         self._is_alone = plan.exact and plan.processes == 1
         self._numbers = NumberChanges()
+        self._shortcuts = Shortcuts(is_open=self._is_alone and plan.micro_batch is not None)
+        self._is_inherited = False
         self._start_over()
 
     def _start_over(self) -> None:
@@ -65,7 +69,7 @@ class Splitter:
         self._inexact = (
             [] if plan.exact else [*_methods(objective, tolerant=True), MeanOfLosses(objective, tolerant=True)]
         )
-        self._due, self.unchecked, self._single_checked = True, False, False
+        self.is_due, self.unchecked, self._single_checked = True, False, False
         self._restudied: int | None = None
         self._start = 0
         self._refusal: Unsplittable | None = None
@@ -77,14 +81,31 @@ class Splitter:
     def method(self) -> Method:
         return self._methods[0]
 
-    @property
-    def shortens(self) -> bool:
-        """Whether checks run on a few tokens of each row."""
-        return isinstance(step := self._objective.task.step, HostedStep) and step.shorten is not None
+    def for_a_check(self, batch: Batch, *, all_tokens: bool = False) -> AbstractContextManager[Batch]:
+        return self._shortcuts.for_a_check(self._objective, batch, all_tokens=all_tokens)
 
-    def for_checks(self, batch: Batch) -> Batch:
-        step: Any = self._objective.task.step
-        return Batch(step.shorten(batch.data), batch.rows, is_borrowed=batch.is_borrowed) if self.shortens else batch
+    def gives_up_shortcuts(self, error: Exception) -> bool:
+        """If they may be the cause. The checks are then due again, in full."""
+        if not self._shortcuts.is_taken or isinstance(error, Retry) or is_out_of_memory(error):
+            return False
+        self._shortcuts, self._proof, self.is_due, self._single_checked = Shortcuts(is_open=False), None, True, False
+        self.method.forget()
+        return True
+
+    def inherit(self, other: "Splitter") -> None:
+        """Takes what the planner has just shown of plain accumulation for the check that is due."""
+        if self._refusals or other._refusals or other.is_due or other._proof is None or not self._is_alone:
+            return
+        mine, its = self._objective, other._objective
+        if (mine.precision, mine.keeps_logs) != (its.precision, its.keeps_logs) or mine.precision == "fp16":
+            return
+        assert isinstance(self.method, Accumulation) and isinstance(other.method, Accumulation)
+        self.method.growth, mine.has_custom_nodes = other.method.growth, its.has_custom_nodes
+        self._proof, self._compared_rows = other._proof, other._compared_rows
+        self._shortcuts, self._single_checked = other._shortcuts, other._single_checked
+        differs = any(getattr(self._plan, name) != getattr(other._plan, name) for name in _OTHER_CALLS)
+        self.is_due, self._is_inherited = differs and self._shortcuts.is_taken, True
+        self.checks += not self.is_due
 
     @property
     def way(self) -> str:
@@ -108,8 +129,9 @@ class Splitter:
 
     def begin(self, *, check: bool) -> None:
         """Starts on a new update or validation."""
-        self._due |= check
-        self._restudied, self._start, self._proof_is_fresh = None, 0, False
+        self.is_due |= check
+        self._restudied, self._start, self._proof_is_fresh, self._is_inherited = None, 0, False, False
+        self._shortcuts.look_at(self._objective.task.model, anew=check)
         if self.calls is not None:
             self.calls.begin(check=check)
 
@@ -117,15 +139,13 @@ class Splitter:
         """Once, and again when a new line runs; on several ranks, at each check. Graphs are left to the Watch."""
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         mesh, model, training = self._objective.mesh, self._objective.task.model, gradients is not None
-        if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self._due)):
+        if not self._plan.exact or rows < 2 or (self._proof is not None and (self._is_alone or not self.is_due)):
             return
         if not self._is_alone and any(module.training for module in batch_norms(model)):
             return  # replicas join its statistics, or else the Watch refuses it
         if (batch := mesh.whole(batch)).graph_sizes is None:
-            samples = self._samples(self.for_checks(batch), rows)
-            masks, together = training and self._gives_masks, not self._is_alone
             try:
-                self._proof = prove(self.method, samples, training=training, needs_masks=masks, together=together)
+                self._proof = self._prove(batch, rows, training=training)
             except Exception as error:
                 if rows <= size or not is_out_of_memory(error):
                     raise
@@ -133,6 +153,20 @@ class Splitter:
                 raise Retry from None
             self._proof_is_fresh, self._compared_rows = True, 0
             self._objective.has_custom_nodes = self._proof.study.tracker.has_hooks
+
+    def _prove(self, batch: Batch, rows: int, *, training: bool, all_blocks: bool = False) -> Proof:
+        masks, together, shortcuts = training and self._gives_masks, not self._is_alone, self._shortcuts
+        with shortcuts.for_a_check(self._objective, batch, all_blocks=all_blocks, proves=True) as own:
+            proof = prove(
+                self.method, self._samples(own, rows), training=training, needs_masks=masks, together=together
+            )
+        had_blocks = bool(shortcuts.blocks)
+        shortcuts.close_for_users_lines(proof.sites)
+        if (own is not batch and not shortcuts.shortens) or (had_blocks and not shortcuts.blocks):
+            return self._prove(batch, rows, training=training, all_blocks=all_blocks)
+        if masks and proof.draws and shortcuts.blocks and not all_blocks:  # each block's draws must be listed
+            return self._prove(batch, rows, training=training, all_blocks=True)
+        return proof
 
     @contextmanager
     def accumulating(self, micro_batches: list[Batch], start: Snapshot) -> Iterator[None]:
@@ -155,14 +189,15 @@ class Splitter:
             return
         if RandomState.capture().host_draws_since(start.random):
             raise Unsplittable(HOST_DRAWS)
-        if (site := first_new(calls.sites, proof.sites)) and self._proof_is_fresh:
+        site = first_new(calls.sites, proof.sites) or self._shortcuts.unchecked(calls.sites)
+        if site and self._proof_is_fresh:
             raise Unsplittable(f"{site} runs for some micro-batches, and not for the rows that were followed")
         if (
-            self._numbers.call_for_a_check(calls, just_checked=self._proof_is_fresh)
+            self._numbers.call_for_a_check(calls, just_checked=self._proof_is_fresh or self._is_inherited)
             or site
             or (draws_anew and not self._proof_is_fresh)
         ):
-            self._proof, self._due = None, True
+            self._proof, self.is_due = None, True
             raise Retry
 
     @contextmanager
@@ -175,11 +210,11 @@ class Splitter:
             yield self.calls
         masks = self.calls.masks
         are_alike = not start.torch_draws_since() or (self._gives_masks and (masks is None or masks.faithful))
-        if self._note_draws(are_alike) and not self._due:
+        if self._note_draws(are_alike) and not self.is_due:
             self.begin(check=True)
             raise Retry
-        self.checks += self._due
-        self._due = False
+        self.checks += self.is_due
+        self.is_due = False
 
     def _note_draws(self, are_alike: bool) -> bool:
         """True if they have just ceased to be the plain loop's, as when a dropout is switched on."""
@@ -208,10 +243,9 @@ class Splitter:
 
     def compare_at_size(self, batch: Batch, size: int) -> None:
         if self._proof is not None and batch.rows > self._compared_rows:
-            size = max(size, batch.rows // 2) if self.shortens else size
-            check_at_size(
-                self.method, self._proof, self.for_checks(self._objective.mesh.whole(batch)), size, self._room
-            )
+            with self.for_a_check(whole := self._objective.mesh.whole(batch)) as own:
+                size = size if own is whole else max(size, batch.rows // 2)  # short rows cost by the pass
+                check_at_size(self.method, self._proof, own, size, self._room)
             self._compared_rows = batch.rows
 
     @property
@@ -228,12 +262,14 @@ class Splitter:
         # A micro-batch of one row is a case of its own, since squeeze() drops its first dimension.
         size, single = micro_batches[0].rows, any(micro_batch.rows == 1 for micro_batch in micro_batches)
         size = 1 if self._plan.limits_graphs else size  # graphs may be large, so the check takes the fewest
+        uneven = batch.graph_sizes is not None and batch.graph_sizes.uneven
+        self.is_due |= (single and not self._single_checked) or (uneven and not self._uneven_checked)
+        if self.is_due:
+            with self.for_a_check(self._objective.mesh.whole(batch)) as own:
+                self._compare(own, size, gradients, scale, single=single)
+
+    def _compare(self, batch: Batch, size: int, gradients: Gradients | None, scale: float, *, single: bool) -> None:
         graphs = batch.graph_sizes
-        uneven = graphs is not None and graphs.uneven
-        self._due |= (single and not self._single_checked) or (uneven and not self._uneven_checked)
-        if not self._due:
-            return
-        batch = self.for_checks(self.method.objective.mesh.whole(batch))
         rows = min(batch.rows, rows_to_check(size, self._check_rows))
         cut = 1 if single else (rows - 1) // 2 or 1
         while rows > 1:
@@ -241,7 +277,7 @@ class Splitter:
                 unequal = graphs and batch.take(graphs.unequal_few(rows))
                 shown = unequal and check(self.method, unequal, cut, gradients, scale, boosted=False)
                 runs = (check(self.method, s, cut, gradients, scale) for s in self._samples(batch, rows))
-                self._due = not (any(runs) or shown)
+                self.is_due = not (any(runs) or shown)
             except Exception as error:
                 if rows > size and is_out_of_memory(error):
                     self._check_rows = rows = rows - 1
@@ -252,18 +288,18 @@ class Splitter:
                     raise
             else:
                 self._single_checked |= single
-                self._uneven_checked |= uneven
-                self.checks += not self._due and not self.method.tolerant
+                self._uneven_checked |= graphs is not None and graphs.uneven
+                self.checks += not self.is_due and not self.method.tolerant
                 return
         self.method.study(None)
-        self._due, self._single_checked, self._uneven_checked = False, True, True
+        self.is_due, self._single_checked, self._uneven_checked = False, True, True
         if not self.unchecked and not self.method.tolerant:
             self.unchecked = True
             warn("The split is unchecked: two rows do not fit in memory together. Run verify on a larger machine.")
 
     def recover(self, error: Exception) -> None:
         """Prepares another attempt at what failed, or raises if there is none to make."""
-        if isinstance(error, Retry):
+        if isinstance(error, Retry) or self.gives_up_shortcuts(error):
             return
         if isinstance(error, Unsplittable) and self._is_at_the_last_way and self._gives_up_logs():
             return
@@ -274,19 +310,19 @@ class Splitter:
             # And a step may use a count as a size, which that of the whole batch is not.
             curable = isinstance(self.method, WholeCounts) or any(isinstance(m, GradCache) for m in self._methods[1:])
             # With split calls the step gets the whole batch, so an error of its own shows there.
-            is_new = self._due and self._may_split_calls and not isinstance(error, TruefitError)
+            is_new = self.is_due and self._may_split_calls and not isinstance(error, TruefitError)
             if not is_about_shapes(error) and (not is_new or is_out_of_memory(error)):
                 raise error
             error = _on_fewer_rows(error) if self._may_split_calls else error
             if not curable and not self._may_split_calls:
                 error.add_note(_ON_A_MICRO_BATCH)
                 raise error
-        elif error.row is not None and self._restudied is None and not self._due:
+        elif error.row is not None and self._restudied is None and not self.is_due:
             # The rows studied so far may have been too alike to tell `len(y)` from a count of targets.
             self._restudied = self._start = error.row
-            self._due = True
+            self.is_due = True
             return
-        self._due, self._restudied = True, None
+        self.is_due, self._restudied = True, None
         if not (isinstance(self.method, WholeCounts) and self._refusal):  # the earlier cause says more
             self._refusal = Unsplittable(getattr(error, "cause", str(error)), getattr(error, "remedy", ""))
         self._why = self._why if self._why and len(self._methods) > 1 else self._refusal.cause
@@ -314,7 +350,7 @@ class Splitter:
             self._move_on()
 
     def _move_on(self) -> None:
-        self._refusals, self._proof = self._refusals + 1, None
+        self._refusals, self._proof, self._shortcuts = self._refusals + 1, None, Shortcuts(is_open=False)
         if len(self._methods) == 1 and not self._inexact:
             rows = rows_to_check(self._plan.micro_batch or 1, self._check_rows)
             self.calls = SplitCalls(self._objective.task.model, self._plan, self._room, rows)

@@ -66,7 +66,7 @@ class WholeCounts(Accumulation):
         self._totals = add_up(counts)
         if not self._totals:
             raise Unsplittable("the step takes no count that is the same sum in every micro-batch")
-        self._growth.clear()
+        self.forget()
         with weights_guarded(objective.task.model):
             super().study(objective.mesh.whole(batch).take(slice(self._study_rows)))
         start.restore()
