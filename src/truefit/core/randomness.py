@@ -43,7 +43,8 @@ class RandomState(NamedTuple):
 
     def host_draws_since(self, earlier: Self) -> bool:
         """Whether Python's or NumPy's generator has moved."""
-        same_numpy = all(map(np.array_equal, self.numpy, earlier.numpy))
+        pairs = zip(self.numpy, earlier.numpy, strict=False)
+        same_numpy = all(a == b if type(a) in (str, int, float) else np.array_equal(a, b) for a, b in pairs)
         return self.python != earlier.python or not same_numpy
 
     def torch_draws_since(self) -> bool:

@@ -105,7 +105,7 @@ class Engine:
             runner.begin()
             self.logs = retry(partial(runner.backward, batch), self._guard)
         loss = self.logs.get("loss", math.nan)
-        return torch.full((), loss, dtype=runner.objective.loss_dtype, device=runner.device)
+        return torch.scalar_tensor(loss, dtype=runner.objective.loss_dtype, device=runner.device)
 
     def step(self, clip_norm: float | None = None) -> None:
         """Clips the gradients of the model and the optimizer by their global norm, steps, and clears them."""

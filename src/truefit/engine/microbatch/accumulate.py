@@ -46,7 +46,7 @@ class Accumulation(Method):
         self._trust_total = trust_total
         self.growth: dict[Any, dict[int, set[Growth]]] = {}
         self._blind = self._buffers_rest = False
-        self.count_first = False
+        self.count_first, self._recorder = False, randomness.Recorder()
 
     def study(self, sample: Batch | None) -> None:
         self._blind = sample is None
@@ -77,7 +77,7 @@ class Accumulation(Method):
         self.growth = {}
 
     def backward(self, batch: Batch, micro_batches: list[Batch], gradients: Gradients, scale: float) -> Logs:
-        start = Snapshot(modules_of(self.objective.task), self.objective.device)
+        start = Snapshot(modules_of(self.objective.task), self.objective.device, recorder=self._recorder)
         passes, weights = self._passes if self.objective.mesh.size == 1 else self._passes_on_ranks, None
         if self.count_first:
             weights = self._solve(micro_batches, Observer()).weights
@@ -202,8 +202,8 @@ class Accumulation(Method):
                 seeds = solution.weights
                 sources = {i: n for i, n in enumerate(formula.inputs) if i in terms or not isinstance(n, Reduction)}
             else:
-                for index, term in terms.items():
-                    used.setdefault(index, _usable((weights or {}).get(index), term, bool(weights), rows))
+                for index in terms.keys() - used.keys():
+                    used[index] = _usable((weights or {}).get(index), terms[index], bool(weights), rows)
                 seeds, sources = used, dict(terms)
             _go_back(gradients, [(node, seeds[index]) for index, node in sources.items() if index in seeds], scale)
             del formula, terms, sources

@@ -10,7 +10,7 @@ from truefit.batches.batch import Batch
 from truefit.core.errors import TruefitError, Unsplittable, warn
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
-from truefit.core.randomness import RandomState
+from truefit.core.randomness import CPU, RandomState, Recorder
 from truefit.core.state import Snapshot
 from truefit.distributed.batch_norm import batch_norms
 from truefit.distributed.mesh import Retry
@@ -54,7 +54,7 @@ class Splitter:
     def __init__(self, objective: Objective, plan: Plan, room: Room) -> None:
         self._objective, self._plan, self._room = objective, plan, room
         self._is_alone = plan.exact and plan.processes == 1
-        self._numbers = NumberChanges()
+        self._numbers, self._recorder = NumberChanges(), Recorder()
         self._shortcuts = Shortcuts(is_open=self._is_alone and plan.micro_batch is not None)
         self._is_inherited = False
         self._start_over()
@@ -187,7 +187,7 @@ class Splitter:
             refuse_side_effects(start, self._objective.mesh, together=False)
         if not self._is_alone or proof is None:
             return
-        if RandomState.capture().host_draws_since(start.random):
+        if self._recorder.capture(CPU).host_draws_since(start.random):
             raise Unsplittable(HOST_DRAWS)
         site = first_new(calls.sites, proof.sites) or self._shortcuts.unchecked(calls.sites)
         if site and self._proof_is_fresh:

@@ -203,7 +203,9 @@ class Tally:
     def add(self, formula: Formula) -> None:
         if self.signature is None:
             self.signature, self._program, self._beside = formula.signature, formula.program, formula.beside
-            self._logs = formula.logs
+            self._logs, inputs = formula.logs, list(enumerate(formula.inputs))
+            self._sums = {index: Sum(node) for index, node in inputs if isinstance(node, Reduction)}
+            self._givens = {index: _Series(node, formula.rows) for index, node in inputs if isinstance(node, Given)}
             self._loss, self._count, self._branches = formula.loss, formula.count, formula.branches
         elif formula.signature != self.signature:
             raise Unsplittable(
@@ -211,9 +213,9 @@ class Tally:
             )
         for index, node in enumerate(formula.inputs):
             if isinstance(node, Reduction):
-                self._sums.setdefault(index, Sum(node)).add(node)
+                self._sums[index].add(node)
             else:
-                self._givens.setdefault(index, _Series(node, formula.rows)).add(node, formula)
+                self._givens[index].add(node, formula)
         self.rows += formula.rows
 
     def growth(self) -> dict[int, set[Growth]]:
@@ -241,6 +243,8 @@ class Tally:
         if allowed is not None:
             self.require(allowed)
         stretch = (rows or self.rows) / self.rows
+        if not (self._program or self._givens or self._branches) and len(self._sums) == 1:
+            return self._solve_one_sum(stretch)
         # Hooks that drop what a pass saves are not meant for this small graph.
         with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
             totals = {index: (s.total * stretch).requires_grad_(s.differentiable) for index, s in self._sums.items()}
@@ -263,6 +267,15 @@ class Tally:
             found = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
             weights = {index: weight for index, weight in zip(sources, found, strict=True) if weight is not None}
         return Solution(value, {index: weight.detach() for index, weight in weights.items()}, logs, self.signature)
+
+    def _solve_one_sum(self, stretch: float) -> Solution:
+        """The usual loss needs no autograd."""
+        values = {0: (only := self._sums[0]).finish(only.total * stretch, stretch)}
+        value, logs = self._read(values) if stretch == 1 or values[0].is_cpu else (math.nan, {})
+        if value is None or not only.differentiable:
+            return Solution(value, {}, logs)
+        weight = torch.ones_like(only.total) / (1 if only.count is None else only.count * stretch)
+        return Solution(value, {0: weight}, logs, self.signature)
 
     def _read(self, values: dict[int, Any]) -> tuple[float | None, dict[str, float]]:
         """The loss and the logs."""
