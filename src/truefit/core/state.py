@@ -206,12 +206,12 @@ class Snapshot:
         return next((change.name for change in changes if change and not change.is_cache), None)
 
     def has_other_tables(self) -> bool:
-        """Whether a hook, a child or a tensor has been added to a module, or taken from it."""
-        return any(table.keys() != saved.keys() for table, saved in zip(self._tables, self._entries, strict=True))
+        """Whether a hook, a child or a tensor has been added to a module, taken from it, or replaced."""
+        return any(map(_has_other_entries, self._tables, self._entries))
 
     def restore(self) -> None:
         for table, saved in zip(self._tables, self._entries, strict=True):
-            if table.keys() != saved.keys():
+            if _has_other_entries(table, saved):
                 table.clear()
                 table.update(saved)
         for place in self._weights:
@@ -380,6 +380,10 @@ def _form(tensor: Tensor) -> Hashable:
 
 def _differs(a: Tensor, b: Tensor) -> Tensor:
     return ((a != b) & ((a == a) | (b == b))).any()  # NaN counts as equal to NaN
+
+
+def _has_other_entries(table: Mapping[Any, Any], saved: Mapping[Any, Any]) -> bool:
+    return table.keys() != saved.keys() or any(table[key] is not value for key, value in saved.items())
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
