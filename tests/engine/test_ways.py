@@ -118,6 +118,7 @@ MIXERS = {
 }
 APART = {
     "transposed and back": lambda h: h.T.tanh().softmax(0).T,
+    "masked by lengths": lambda h: h * (torch.arange(8) < (h > 0).sum(1, keepdim=True)),
     "flattened": lambda h: h.reshape(-1, 2).flip(1).reshape(len(h), 8),
     "picked and put back": lambda h: h.masked_scatter(h > 0, 2 * h[h > 0]),
     "an index for each row": lambda h: h + h[torch.arange(len(h)), h.argmax(1)][:, None],

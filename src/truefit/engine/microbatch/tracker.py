@@ -239,7 +239,7 @@ class Tracker(TorchDispatchMode):
         return found
 
     def _computed(self, call: rules.Call, marks: list[Mark]) -> list[Mark]:
-        if call.name == "lt" and call.given.get("other") == 0 and self._is_uniform_draw(marks[0]):
+        if call.name == "lt" and _is_zero(call.given.get("other")) and self._is_uniform_draw(marks[0]):
             return [Mark()]  # a layer that is dropped at a rate of 0
         if "grouped_mm" in call.name and self._is_trusted():
             marks = marks[:2]
@@ -416,3 +416,7 @@ def _is_mask(tensor: Tensor) -> bool:
 
 def _is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
