@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.support import assert_same_state, assert_trains_like_plain_loop, fit, make_task, plain_loop
-from truefit import Callback, Engine, Plan
+from truefit import Callback, Engine, Plan, PlanError
 from truefit.batches.batch import Batch
 from truefit.batches.short_rows import shortened
 from truefit.engine.microbatch.self_check import sketch_of
@@ -117,6 +117,23 @@ def test_a_loop_that_mixes_rows_between_two_blocks():
         return model.cls(hidden).square().mean()
 
     assert "split calls" in assert_trains_like_plain_loop(bert(step=step)[0], SPLIT).way
+
+
+def test_a_term_between_late_blocks_that_counts_the_padding_is_not_trimmed():
+    def step(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.loss + 1e3 * nn.functional.mse_loss(output.hidden_states[3], output.hidden_states[-1].detach())
+
+    with pytest.raises(PlanError, match="padding cannot be trimmed"):
+        fit(bert(step=step)[0], Plan(micro_batch=8, trim=True))
+
+
+def test_a_model_that_replaces_its_parts_on_short_rows_gets_them_back():
+    torch.manual_seed(0)
+    rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BigBirdConfig(**SIZES | {"num_hidden_layers": 1}, block_size=4, num_random_blocks=1, **rates)
+    task = make_task(transformers.BigBirdForMaskedLM(config), rows(), step=None, batch_size=32)
+    assert_trains_like_plain_loop(task, SPLIT, tolerance=1e-5)
 
 
 def test_a_hook_on_a_late_weight_sees_the_whole_gradient():

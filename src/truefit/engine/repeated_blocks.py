@@ -4,7 +4,7 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -51,15 +51,8 @@ class RepeatedBlocks:
         return len(self._kinds)
 
     @contextmanager
-    def skipped(
-        self,
-        on_run: Callable[[Series, Tensor], None] = lambda *_: None,
-        around: AbstractContextManager[Any] | None = None,
-    ) -> Iterator[None]:
-        """Inside, the later calls of a Series hand their input on. Each other call is made in `around`.
-
-        `on_run` is shown its input first.
-        """
+    def skipped(self, on_run: Callable[[Series, Tensor], None] = lambda *_: None) -> Iterator[None]:
+        """Inside, the later calls of a Series hand their input on. `on_run` is shown that of each other call."""
         series = Series(None)
 
         def call(kind: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +66,7 @@ class RepeatedBlocks:
                 own.skipped += 1
                 return hidden if forms[0] is None else (hidden, *[None] * forms[0])
             on_run(own, hidden)
-            with around or nullcontext():
-                result = forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
             first, *rest = result if type(result) is tuple and result else (result,)
             if isinstance(first, Tensor) and _outline(first) == _outline(hidden) and all(x is None for x in rest):
                 forms.append(len(rest) if type(result) is tuple else None)

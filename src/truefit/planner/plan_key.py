@@ -50,7 +50,12 @@ def _release() -> list[str]:
 
 def _module(module: nn.Module) -> list[Any]:
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    return [_name(type(module)), _settings(vars(module)), [_form(tensor) for tensor in tensors]]
+    attention = getattr(vars(module).get("config"), "_attn_implementation", None)  # transformers' choice of kernel
+    return [
+        _name(type(module)),
+        _settings(vars(module) | {"attention": attention}),
+        [_form(tensor) for tensor in tensors],
+    ]
 
 
 def _group(group: dict[str, Any]) -> list[Any]:

@@ -85,12 +85,17 @@ class Splitter:
         return self._shortcuts.for_a_check(self._objective, batch, all_tokens=all_tokens)
 
     def gives_up_shortcuts(self, error: Exception) -> bool:
-        """If they may be the cause. The checks are then due again, in full."""
-        if not self._shortcuts.is_taken or isinstance(error, Retry) or is_out_of_memory(error):
-            return False
-        self._shortcuts, self._proof, self.is_due, self._single_checked = Shortcuts(is_open=False), None, True, False
-        self.method.forget()
-        return True
+        """If they may be the cause."""
+        may_be_the_cause = self._shortcuts.is_taken and not (isinstance(error, Retry) or is_out_of_memory(error))
+        return may_be_the_cause and self._close_shortcuts()
+
+    def _close_shortcuts(self) -> bool:
+        """True if any had been taken. The checks are then due again, in full."""
+        was_taken, self._shortcuts = self._shortcuts.is_taken, Shortcuts(is_open=False)
+        if was_taken:
+            self._proof, self.is_due, self._single_checked = None, True, False
+            self.method.forget()
+        return was_taken
 
     def inherit(self, other: "Splitter") -> None:
         """Takes what the planner has just shown of plain accumulation for the check that is due."""
@@ -143,27 +148,28 @@ class Splitter:
             return
         if not self._is_alone and any(module.training for module in batch_norms(model)):
             return  # replicas join its statistics, or else the Watch refuses it
-        if (batch := mesh.whole(batch)).graph_sizes is None:
-            try:
-                self._proof = self._prove(batch, rows, training=training)
-            except Exception as error:
-                if rows <= size or not is_out_of_memory(error):
-                    raise
-                self._check_rows = rows - 1
-                raise Retry from None
-            self._proof_is_fresh, self._compared_rows = True, 0
-            self._objective.has_custom_nodes = self._proof.study.tracker.has_hooks
+        if (batch := mesh.whole(batch)).graph_sizes is not None:
+            self._close_shortcuts()
+            return
+        try:
+            self._proof = self._prove(batch, rows, training=training)
+        except Exception as error:
+            if rows <= size or not is_out_of_memory(error):
+                raise
+            self._check_rows = rows - 1
+            raise Retry from None
+        self._proof_is_fresh, self._compared_rows = True, 0
+        self._objective.has_custom_nodes = self._proof.study.tracker.has_hooks
 
     def _prove(self, batch: Batch, rows: int, *, training: bool, all_blocks: bool = False) -> Proof:
         masks, together, shortcuts = training and self._gives_masks, not self._is_alone, self._shortcuts
-        with shortcuts.for_a_check(self._objective, batch, all_blocks=all_blocks, proves=True) as own:
+        with shortcuts.for_a_check(self._objective, batch, all_blocks=all_blocks) as own:
             proof = prove(
                 self.method, self._samples(own, rows), training=training, needs_masks=masks, together=together
             )
-        had_blocks = bool(shortcuts.blocks)
-        shortcuts.close_for_users_lines(proof.sites)
-        if (own is not batch and not shortcuts.shortens) or (had_blocks and not shortcuts.blocks):
-            return self._prove(batch, rows, training=training, all_blocks=all_blocks)
+        shortcuts.sites |= proof.sites
+        if any(site.file and not site.trusted for site in proof.sites) and self._close_shortcuts():
+            return self._prove(batch, rows, training=training)
         if masks and proof.draws and shortcuts.blocks and not all_blocks:  # each block's draws must be listed
             return self._prove(batch, rows, training=training, all_blocks=True)
         return proof
@@ -182,7 +188,9 @@ class Splitter:
                 yield
         finally:
             method.noise = calls.known = None
-        draws_anew = self._note_draws(masks.faithful if masks else not start.random.torch_draws_since())
+        # Replicas seed the generator for each micro-batch, whether or not it is drawn from.
+        draws_none = self._plan.replicas == self._plan.processes > 1 and proof is not None and proof.draws == []
+        draws_anew = self._note_draws(masks.faithful if masks else draws_none or not start.random.torch_draws_since())
         if self._is_alone:
             refuse_side_effects(start, self._objective.mesh, together=False)
         if not self._is_alone or proof is None:
