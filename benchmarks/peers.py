@@ -4,7 +4,8 @@ python benchmarks/peers.py [NAME ...] [--text FILE] [--rounds 1] [--bf16] [--out
 
 `lora` takes its speeches from a text file in which blank lines part them. The peers get the micro-batch with which
 a hand-written loop is fastest inside the budget. An update is timed from one optimizer step to the next, and each turn
-gives one ratio to the plain loop's turn. Each round starts all processes anew.
+gives one ratio to the plain loop's turn. Each round starts all processes anew. The whole run is all that follows the
+building of the model: planning, checks, and a peer's own imports too.
 """
 
 import argparse
@@ -29,18 +30,20 @@ class Job(NamedTuple):
     turn: int = 1  # updates
     sizes: tuple[int, ...] = ()  # of the micro-batches that are tried for the peers
     peers: tuple[str, ...] = ()
+    planned_steps: int = 1000
 
 
 PEERS = ("Lightning", "Fabric", "Accelerate", "transformers")
+BF16_SIDES = ("plain in bf16", "truefit in bf16")
 JOBS = {
     "convnet": Job("ConvNet, batch 4", None, 4, 80, 50, (), (*PEERS[:3], "tuned by hand")),
-    "vit": Job("ViT, batch 64, under 1.2 GB", 1.2e9, 64, 11, 1, (4, 8), PEERS),
+    "vit": Job("ViT, batch 64, under 1.2 GB", 1.2e9, 64, 30, 1, (4, 8), PEERS, 30),
+    "tiny": Job("A tiny MLP in four micro-batches", None, 32, 40, 50, (8,)),
     "lora": Job("LoRA on distilgpt2, under 1.6 GB", 1.6e9, 32, 7, 1, (1, 2), PEERS),
     "further_conv": Job("Another small ConvNet, batch 8", None, 8, 40, 50),
     "further_vision": Job("Swin, batch 48, under 1.2 GB", 1.2e9, 48, 7),
     "further_text": Job("Llama, batch 32, under 1.6 GB", 1.6e9, 32, 7),
 }
-PLANNED_STEPS = 1000
 Results = dict[str, list[dict]]
 
 
@@ -75,10 +78,13 @@ def child(name: str, side: str, size: str, turns: str, text: str, folder: str) -
 
     register_optimizer_step_post_hook(note)
     precision = "bf16" if side.endswith("bf16") else None
-    if side.startswith("truefit"):
-        start, plan = time.perf_counter(), truefit.Plan()
-        if side != "truefit, Plan()":
-            plan = truefit.find_plan(task, job.budget, steps=max(steps, PLANNED_STEPS), precision=precision)
+    if side == "truefit" and job.planned_steps == steps:
+        run = truefit.Trainer(max_steps=steps, memory=job.budget, progress=False).fit(task)
+        result |= {"losses": run.losses, "plan": truefit.core.plan.describe(run.plan)}
+    elif side.startswith("truefit"):
+        start, plan = time.perf_counter(), truefit.Plan(micro_batch=int(size) if int(size) < job.batch_size else None)
+        if side != "truefit, given":
+            plan = truefit.find_plan(task, job.budget, steps=max(steps, job.planned_steps), precision=precision)
             result |= {"planning": time.perf_counter() - start, "plan": truefit.core.plan.describe(plan)}
         result["losses"] = truefit.Trainer(max_steps=steps, progress=False).fit(task, plan).losses
     elif side.startswith("plain"):
@@ -87,7 +93,10 @@ def child(name: str, side: str, size: str, turns: str, text: str, folder: str) -
         getattr(loops, side.lower().replace(" ", "_"))(task, steps, int(size))
     # truefit checks itself at updates 1, 2, 4, 8, ..., which a long run does not notice.
     timed = [turn for turn in range(2, int(turns) + 1) if job.turn > 1 or turn & (turn - 1)]
-    return result | {"seconds": [statistics.median(times[(n - 1) * job.turn : n * job.turn]) for n in timed]}
+    return result | {
+        "whole": sum(times),
+        "seconds": [statistics.median(times[(n - 1) * job.turn : n * job.turn]) for n in timed],
+    }
 
 
 def limit(name: str, text: str) -> dict:
@@ -120,12 +129,15 @@ def race(name: str, text: str, rounds: int, bf16: bool) -> Results:
             jobs = {label: ("--child", name, *side, turns, text, folder) for label, side in sides.items()}
             return run_in_turns(__file__, jobs)
 
-        own = ["plain", "truefit", *["truefit, Plan()"] * (job.budget is None)]
-        sides = {side: (side, job.batch_size) for side in own + ["plain in bf16", "truefit in bf16"] * bf16}
+        sides = {side: (side, job.batch_size) for side in ["plain", "truefit", *BF16_SIDES * bf16]}
+        if job.budget is None:
+            sides["truefit, Plan()"] = "truefit, given", job.batch_size
         if job.sizes:
             tried = run({size: ("plain", size) for size in job.sizes}, 3)
             Path(folder, "gradient.pt").unlink()
-            size = min((size for size in tried if tried[size]["peak"] <= job.budget), key=lambda s: tried[s]["seconds"])
+            fitting = [size for size in tried if job.budget is None or tried[size]["peak"] <= job.budget]
+            size = min(fitting, key=lambda size: tried[size]["seconds"])
+            sides[f"truefit, micro-batches of {size}"] = "truefit, given", size
             # Single rows are the yardstick of a target.
             sides |= {f"plain, micro-batches of {n}": ("plain", n) for n in job.sizes if n in (1, size)}
             sides |= {f"{peer}, micro-batches of {size}": (peer, size) for peer in job.peers}
@@ -136,6 +148,7 @@ def race(name: str, text: str, rounds: int, bf16: bool) -> Results:
             plain = found["plain"]
             for side, result in found.items():
                 result["ratios"] = [a / b for a, b in zip(result["seconds"], plain["seconds"], strict=True)]
+                result["whole_ratio"] = result["whole"] / plain["whole"]
                 if "losses" in result:
                     result["loss"] = max(abs(a - b) for a, b in zip(result["losses"], plain["losses"], strict=True))
                 results.setdefault(side, []).append({key: result[key] for key in result.keys() - {"losses"}})
@@ -152,8 +165,8 @@ def show(name: str, results: Results, floor: dict) -> None:
     print(
         f"\n{name}: a plain update takes {plain:.3g} s. At {floor['rate'] / 1e9:.0f} GFLOP/s its matrix products alone "
         f"would take {floor['seconds'] / plain:.2f} of that.\n\n"
-        "| Side | Time against plain | Peak, MB | Error of the gradient | Of a loss | Planning, s | Plans |\n"
-        + "|---" * 7
+        "| Side | An update against plain | The whole run | Peak, MB | Error of the gradient | Of a loss | Planning, s | Plans |\n"
+        + "|---" * 8
         + "|"
     )
     for side, rounds in results.items():
@@ -162,6 +175,7 @@ def show(name: str, results: Results, floor: dict) -> None:
         cells = [
             side,
             f"{ratio:.2f}" + f" ({least:.2f}–{most:.2f})" * (least < most),
+            f"{statistics.median(result['whole_ratio'] for result in rounds):.2f}",
             f"{worst['peak'] / 1e6:,.0f}",
             *(f"{worst[key]:.0e}" if key in worst else "" for key in ("error", "loss")),
             f"{worst['planning']:.1f}" if "planning" in worst else "",

@@ -26,6 +26,12 @@ def convnet() -> truefit.Task:
     return truefit.Task(model, data, loss=F.cross_entropy, batch_size=4, shuffle=False, optimizer=optimizer)
 
 
+def tiny() -> truefit.Task:
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    data = TensorDataset(torch.randn(64_000, 32), torch.randint(10, (64_000,)))
+    return truefit.Task(model, data, loss=F.cross_entropy, batch_size=32, shuffle=False, optimizer=workloads.adamw)
+
+
 def vit() -> truefit.Task:
     return workloads.vit(12, 224)
 
