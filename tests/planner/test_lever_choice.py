@@ -49,7 +49,7 @@ def test_matrix_products_are_for_small_convolutions_that_they_leave_the_same():
 def test_a_small_gain_is_timed_again(later, chosen, monkeypatch):
     plain_times = iter([1.2, 1.2])
 
-    def measure(engine, plan, batch, passes):
+    def measure(engine, plan, batch, passes, blocks=None):
         return 1.0 if plan.channels_last else next(plain_times, later)
 
     monkeypatch.setattr(speed, "measure", measure)
