@@ -55,9 +55,11 @@ class BudgetGuard:
     def close(self) -> None:
         self._allocator.close()
 
-    def room(self) -> float:
-        """What may be loaded before a plan is chosen."""
-        return _LOADED_SHARE * (self.budget - gauge.used(self._runner.device))
+    @contextmanager
+    def loading(self) -> Iterator[float]:
+        """Before a plan is chosen, and its heap capped. It yields the bytes that may be loaded."""
+        with heap.set_to(self._runner.device, "lean" if self.has_stated_budget else None):
+            yield _LOADED_SHARE * (self.budget - gauge.used(self._runner.device))
 
     @property
     def has_chosen(self) -> bool:

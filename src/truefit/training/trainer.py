@@ -290,8 +290,8 @@ class Trainer:
         """Weights and optimizer come first, since a plan is sized around them. The rest of the state needs the plan."""
         saved = None
         if loop.saver:
-            with loop.display.phase("Reading the last checkpoint, if there is one"):
-                saved = loop.saver.resume(loop.guard.room())
+            with loop.display.phase("Reading the last checkpoint, if there is one"), loop.guard.loading() as room:
+                saved = loop.saver.resume(room)
         steps, done = loop.limits.stated_steps(loop.train), saved["engine"]["steps"] if saved else 0
         stack.enter_context(journal.recording(done, steps, loop.train.batch_size, parse_memory(self.memory)))
         to_go = (STEPS_IF_UNKNOWN if steps is None else steps) - done
