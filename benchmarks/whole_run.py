@@ -22,6 +22,7 @@ from attach import MODEL, WORDS
 from outside import run_fresh
 
 BATCH, CHATS, RANK = 8, 100, 8
+SMALL_BUDGETS = (1.2e9, 6.6e8)  # about the least with the weights in memory, and the least of all
 HAND_PICKED = [(2, False), (4, False), (8, True)]  # rows at once, and whether blocks are checkpointed
 # Words in an answer, from and to. A chat has 44 more tokens, so 65 on average, or up to 96.
 LENGTHS = {"alike": (16, 26), "uneven": (4, 52)}
@@ -77,9 +78,9 @@ def by_finetune(job: dict, folder: str) -> dict:
     scoring, score = [], running._score
 
     def timed(*args: object) -> dict:
-        start = clocks()
+        start = time.time()
         scores = score(*args)
-        scoring.extend(end - begin for begin, end in zip(start, clocks(), strict=True))
+        scoring.append(time.time() - start)
         return scores
 
     running._score = timed
@@ -87,7 +88,7 @@ def by_finetune(job: dict, folder: str) -> dict:
     data.write_text("".join(json.dumps(chat) + "\n" for chat in chats(job["lengths"])))
     settings = {"lora": RANK, "batch_size": BATCH, "steps": job["updates"], "answers": 0, "adapter_only": True}
     truefit.finetune(MODEL, data, Path(folder, "run"), memory=int(job["memory"]), **settings)
-    return {"scoring": scoring}
+    return {"scoring": sum(scoring)}
 
 
 def by_trainer(job: dict, folder: str) -> dict:
@@ -109,10 +110,6 @@ def by_trainer(job: dict, folder: str) -> dict:
     return {"plan": str(truefit.Trainer(max_steps=job["updates"], memory=job["memory"]).fit(task).plan)}
 
 
-def clocks() -> tuple[float, float]:
-    return time.time(), time.process_time()
-
-
 def child(job: dict) -> dict:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -123,13 +120,13 @@ def child(job: dict) -> dict:
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
         is_real = sum(len(group["params"]) for group in optimizer.param_groups) > 100  # not the planner's stand-in
         if is_real and not hasattr(optimizer, "optimizer"):
-            ends.append(clocks())
+            ends.append(time.time())
 
     register_optimizer_step_post_hook(note)
     with tempfile.TemporaryDirectory() as folder:
         result = globals()[f"by_{job['side']}"](job, folder) or {}
-    wall, cpu = result.pop("scoring", (0, 0))
-    return result | {"ends": [end - job["start"] - wall for end, _ in ends], "cpu": [end - cpu for _, end in ends]}
+    scoring = result.pop("scoring", 0)
+    return result | {"ends": [end - job["start"] - scoring for end in ends]}
 
 
 def measure(label: str, **job: object) -> dict:
@@ -168,7 +165,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["finetune", "smallest", "trainer"])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--smallest", type=float, default=1.2e9, help="the budget of that part, in bytes")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -178,7 +174,7 @@ if __name__ == "__main__":
     alike, uneven = ({"lengths": lengths, "threads": options.threads} for lengths in LENGTHS)
     if {"finetune", "smallest"} & set(options.parts):
         peer = best_of_trl(2e9, 40 if "finetune" in options.parts else 2, **alike)
-        for part, memory, updates in (("finetune", 2e9, 40), ("smallest", options.smallest, 2)):
+        for part, memory, updates in [("finetune", 2e9, 40), *(("smallest", memory, 2) for memory in SMALL_BUDGETS)]:
             if part in options.parts:
                 label = f"finetune in {memory / 1e6:.0f} MB"
                 compare(measure(label, side="finetune", memory=memory, updates=updates, **alike), peer)
