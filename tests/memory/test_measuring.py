@@ -114,3 +114,10 @@ def test_a_fake_lstm_takes_what_a_real_one_does(shape):
             lstm(torch.zeros(steps, rows, inputs))
         peaks.append(ledger.trace().peak())
     assert peaks[0] <= peaks[1] <= 1.25 * peaks[0]
+
+
+def test_a_fake_pass_does_not_count_the_weights():
+    layer = nn.Linear(256, 256, bias=False).requires_grad_(False)
+    with faked(), Ledger() as ledger:
+        layer(torch.ones(4, 256))
+    assert ledger.trace().peak() == 2 * 4 * 256 * 4  # the input and the output

@@ -17,6 +17,7 @@ from truefit.core.torch_private import (
     argument_names,
     function_modes_off,
     in_backward,
+    is_faking,
     next_node_number,
     operator_name,
     running_node_number,
@@ -114,10 +115,11 @@ class Ledger(TorchDispatchMode):
         # Autograd adds two gradients in place, except under a dispatch mode such as this one.
         in_place = name == "add" and in_backward() and not torch.is_grad_enabled()
         position = len(self._flops)
+        is_fake_view = getattr(op, "is_view", False) and is_faking()  # that of a real weight has a storage of its own
         for storage in (storage for tensor in outputs for storage in storages(tensor)):
             if id(storage) in self._open:
                 self._resize(self._open[id(storage)][0], storage.nbytes())
-            elif id(storage) not in known:
+            elif id(storage) not in known and not is_fake_view:
                 self._allocate(storage, position + in_place)
         if workspace := workspace_of(name, inputs, outputs):
             self._resize(self._open[id(outputs[-1].untyped_storage())][0], workspace)
