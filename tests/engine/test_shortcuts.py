@@ -12,6 +12,7 @@ from truefit import Callback, Engine, Plan, PlanError
 from truefit.batches.batch import Batch
 from truefit.batches.short_rows import shortened
 from truefit.engine.microbatch.self_check import sketch_of
+from truefit.engine.repeated_blocks import RepeatedBlocks, is_stock
 
 transformers = pytest.importorskip("transformers")
 SIZES = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2}
@@ -64,6 +65,15 @@ def test_it_accumulates_as_a_plain_loop(plan):
 
 def test_each_block_gets_the_masks_of_a_plain_loop():
     assert assert_trains_like_plain_loop(bert(0.2)[0], SPLIT).way == "gradient accumulation"
+
+
+def test_blocks_with_the_adapters_of_peft_are_alike():
+    peft = pytest.importorskip("peft")
+    task, _ = bert()
+    lora = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=["query", "dense"], init_lora_weights=False)
+    task.model = peft.get_peft_model(task.model, lora)
+    assert len(RepeatedBlocks(task.model, 2, is_stock)) == 6
+    assert assert_trains_like_plain_loop(task, SPLIT).way == "gradient accumulation"
 
 
 @pytest.mark.parametrize("hooked", [slice(4, 5), slice(None)], ids=["one", "all"])

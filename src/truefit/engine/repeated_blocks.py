@@ -18,6 +18,7 @@ from truefit.core.torch_private import MODULE_INTERNALS, function_modes_off, mod
 from truefit.engine.tracing.sites import is_trusted
 
 _NUMBER_OF_A_LAYER = re.compile(r"layer_(idx|id|index|num|number)")
+_NUMBER_IN_A_PATH = re.compile(r"(?<=[a-z])\.\d+\.")  # a layer of PEFT keeps its own name
 _WRAPPERS = ("trl", "accelerate")  # they put code around a model's, and compute nothing across its rows
 
 
@@ -135,7 +136,7 @@ def _kind_of(block: nn.Module) -> object:
 def _setting(value: Any) -> object:
     """Objects of one trusted class are alike. Anything else that is of an unknown kind equals only itself."""
     if (kind := type(value)) in tree.ATOMS:
-        return kind, value
+        return kind, _NUMBER_IN_A_PATH.sub(".", value) if kind is str else value
     if isinstance(value, Tensor):
         return _outline(value), value.requires_grad
     if kind in (list, tuple, set, dict):
