@@ -165,9 +165,8 @@ def show(name: str, results: Results, floor: dict) -> None:
     print(
         f"\n{name}: a plain update takes {plain:.3g} s. At {floor['rate'] / 1e9:.0f} GFLOP/s its matrix products alone "
         f"would take {floor['seconds'] / plain:.2f} of that.\n\n"
-        "| Side | An update against plain | The whole run | Peak, MB | Error of the gradient | Of a loss | Planning, s | Plans |\n"
-        + "|---" * 8
-        + "|"
+        "| Side | An update against plain | The whole run | Peak, MB | Error of the gradient | Of a loss "
+        "| Planning, s | Plans |\n" + "|---" * 8 + "|"
     )
     for side, rounds in results.items():
         _, ratio, least, most = bar(side, rounds)
