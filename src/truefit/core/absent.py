@@ -1,7 +1,7 @@
 """Stand-ins for tensors whose values are somewhere else: in another process, or in a file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -28,15 +28,24 @@ class Offloaded(Tensor):
         raise NotImplementedError
 
 
+def is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
 def is_strided(value: Any) -> bool:
     """Whether it is an ordinary tensor or parameter, in memory or offloaded."""
-    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
-    return is_plain or isinstance(value, Offloaded)
+    return is_dense(value) or isinstance(value, Offloaded)
 
 
 def memory_behind(tensor: Tensor) -> Any:
     """The same object for all views of a strided tensor, wherever its values are."""
     return tensor.backing if isinstance(tensor, Offloaded) else tensor.untyped_storage()
+
+
+def view_of(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same memory."""
+    start = (tensor.backing, tensor.storage_offset()) if isinstance(tensor, Offloaded) else tensor.data_ptr()
+    return tensor.device, start, tensor.shape, tensor.stride()
 
 
 def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -1,6 +1,5 @@
 """Snapshots of what running a model can change, so that it can be put back."""
 
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import randomness, tree
-from truefit.core.absent import Offloaded, is_absent, is_strided, memory_behind
+from truefit.core.absent import is_absent, is_dense, is_strided, memory_behind
 from truefit.core.devices import on_host
 from truefit.core.errors import ConfigError
 from truefit.core.modes import modes_tried, set_modes
@@ -21,16 +20,12 @@ from truefit.core.places import binding
 from truefit.core.protocols import TaskLike, roots_of
 from truefit.core.torch_private import (
     MODULE_INTERNALS,
-    PURE_VIEWS,
-    TorchDispatchMode,
     modes_off,
     module_hooks,
     own_buffers,
     own_tables,
-    written_arguments,
 )
 
-_BATCH_NORMS = (torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default)
 _MOST_ITEMS = 1024
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _FEW_ELEMENTS = 2**14  # buffers up to this size are joined to be compared
@@ -312,66 +307,6 @@ def untouched(task: TaskLike, device: torch.device, *, train: bool = True) -> It
                 yield follow
         finally:
             snapshot.restore()
-
-
-@contextmanager
-def weights_guarded(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    """Undoes writes to weights, as by `Embedding(max_norm=...)`, and to other tensors that were there before, such
-    as a teacher's. The model's buffers and gradients are left alone. It yields the old value of each one written to.
-    """
-    guard = _CopyOnWrite(model)
-    try:
-        with guard:
-            yield guard.copies
-    finally:
-        for tensor, value in reversed(guard.copies.items()):
-            tensor.data.copy_(value)
-
-
-def view_of(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same memory."""
-    start = (tensor.backing, tensor.storage_offset()) if isinstance(tensor, Offloaded) else tensor.data_ptr()
-    return tensor.device, start, tensor.shape, tensor.stride()
-
-
-class _CopyOnWrite(TorchDispatchMode):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.copies: dict[Tensor, Tensor] = {}
-        self._owners: dict[int, list[Tensor]] = {}
-        for parameter in model.parameters():
-            self._owners.setdefault(id(memory_behind(parameter)), []).append(parameter)
-        self._views: set[Hashable] = set()
-        self._free: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._set_free([*model.buffers(), *(parameter.grad for parameter in model.parameters())])
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in PURE_VIEWS and is_dense(args[0]):
-            return op(*args, **(kwargs or {}))
-        # BatchNorm's kernels do not declare that they write to its statistics.
-        statistics = args[3:5] if op in _BATCH_NORMS and args[5] else ()
-        for written in (*written_arguments(op, args, kwargs or {}), *statistics):
-            for tensor in tree.tensors(written):
-                if is_strided(tensor) and not self._is_free(memory := memory_behind(tensor)):
-                    for owner in self._owners.get(id(memory), [tensor.detach()]):
-                        if (view := view_of(owner)) not in self._views:
-                            self._views.add(view)
-                            self.copies[owner] = owner.detach().clone()
-        result = op(*args, **(kwargs or {}))
-        given = [] if op is torch.ops.aten.lift_fresh.default else tree.tensors(args)
-        old = {id(memory_behind(tensor)) for tensor in given if is_strided(tensor)}
-        self._set_free([t for t in tree.tensors(result) if is_strided(t) and id(memory_behind(t)) not in old])
-        return result
-
-    def _set_free(self, tensors: list[Any]) -> None:
-        self._free.update(memory_behind(tensor) for tensor in tensors if is_strided(tensor))
-
-    def _is_free(self, memory: Any) -> bool:
-        return memory in self._free or getattr(memory, "is_gradient", False)  # offloaded where no mode sees it
-
-
-def is_dense(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
 
 
 def _form(tensor: Tensor) -> Hashable:

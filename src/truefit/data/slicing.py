@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from truefit.batches.batch import Batch
-from truefit.core.state import is_dense
+from truefit.core.absent import is_dense
 
 Indices = Sequence[Any] | Tensor
 

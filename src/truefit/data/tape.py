@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 from torch import Tensor
 
+from truefit.core.absent import is_dense
 from truefit.core.reach import generators_now
-from truefit.core.state import is_dense
 
 END = object()
 _HEADER = 8

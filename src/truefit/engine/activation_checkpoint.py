@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truefit.core import randomness, rounding, tf32, torch_private, tree
-from truefit.core.absent import Offloaded, is_absent
+from truefit.core.absent import Offloaded, is_absent, is_dense, view_of
 from truefit.core.errors import PlanError
-from truefit.core.state import Attributes, Buffers, Snapshot, is_dense, reached_by, view_of
+from truefit.core.state import Attributes, Buffers, Snapshot, reached_by
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.distributed.mesh import Retry
 from truefit.engine.device_asserts import checked_on_host

@@ -11,10 +11,11 @@ from torch import Tensor
 from truefit.batches.batch import Batch
 from truefit.batches.batch_dim import BatchDim, as_given
 from truefit.core import randomness, rounding
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.devices import autocast
 from truefit.core.errors import Unsplittable, warn
 from truefit.core.plan import Plan
-from truefit.core.state import Buffers, weights_guarded
+from truefit.core.state import Buffers
 from truefit.distributed.mesh import Mesh
 from truefit.engine.metrics import computed
 from truefit.engine.microbatch.splitter import rows_to_check

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from truefit.batches.batch import Batch
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.failures import is_out_of_memory
 from truefit.core.plan import Plan
-from truefit.core.state import Snapshot, weights_guarded
+from truefit.core.state import Snapshot
 from truefit.distributed.mesh import Retry
 from truefit.engine.microbatch.method import Observer
 from truefit.engine.microbatch.splitter import Splitter

@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import default_collate
 
 from truefit.batches.batch import Batch
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import DataError
 from truefit.core.failures import is_out_of_memory
-from truefit.core.state import untouched, weights_guarded
+from truefit.core.state import untouched
 from truefit.data.reading import AS_READY_BATCHES, may_be_a_batch
 from truefit.engine.objective import Objective
 from truefit.task import Task, validation_sets

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import torch_private
+from truefit.core.absent import is_dense
 from truefit.core.errors import PlanError
-from truefit.core.state import is_dense
 from truefit.offload.blocks import Block
 from truefit.offload.storage import Tier
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import torch_private
-from truefit.core.absent import is_absent
-from truefit.core.state import is_dense
+from truefit.core.absent import is_absent, is_dense
 from truefit.offload.blocks import Zeros
 from truefit.offload.derived import PlusProduct
 from truefit.offload.operators import in_memory

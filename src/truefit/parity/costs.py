@@ -11,9 +11,10 @@ import torch
 from torch.optim import Optimizer
 
 from truefit.batches.batch import Batch
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.devices import synchronize
 from truefit.core.plan import Plan
-from truefit.core.state import untouched, weights_guarded
+from truefit.core.state import untouched
 from truefit.data.source import Source
 from truefit.engine.probe_runner import ProbeRunner
 from truefit.memory import heap

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from truefit.batches.batch import Batch
-from truefit.core.state import weights_guarded
+from truefit.core.copy_on_write import weights_guarded
 from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.quiet import Quiet
 from truefit.engine.runner import Runner, retry

@@ -18,11 +18,12 @@ from truefit.batches.batch import Batch
 from truefit.core import rounding, tf32
 from truefit.core.absent import Offloaded
 from truefit.core.arguments import counted, folder_path, format_bytes, parse_memory, whole_number
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.devices import resolve_device
 from truefit.core.errors import BudgetError, NonFiniteError, PlanError
 from truefit.core.placement import Follow
 from truefit.core.plan import Plan, as_plan
-from truefit.core.state import Snapshot, identical, modules_of, untouched, weights_guarded
+from truefit.core.state import Snapshot, identical, modules_of, untouched
 from truefit.data.source import Source
 from truefit.distributed.distributed_mesh import DistributedMesh
 from truefit.distributed.launch import TIMEOUT, on_ranks

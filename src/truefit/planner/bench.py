@@ -9,9 +9,9 @@ import torch
 
 from truefit.batches.batch import Batch
 from truefit.core import rounding, tf32
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.devices import PRECISIONS, synchronize
 from truefit.core.plan import Plan
-from truefit.core.state import weights_guarded
 from truefit.engine.levers import levers_of
 from truefit.engine.levers.bench import Option
 from truefit.engine.microbatch.self_check import Sketches, errors_between, sketches_of

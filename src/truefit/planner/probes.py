@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from truefit.batches.batch import Batch
 from truefit.core import tree
+from truefit.core.absent import is_dense
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import TruefitError
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.modes import modes_tried
 from truefit.core.plan import Plan
 from truefit.core.protocols import roots_of
-from truefit.core.state import Snapshot, is_dense, modules_of, weights_guarded
+from truefit.core.state import Snapshot, modules_of
 from truefit.core.structure import forward_replaced
 from truefit.core.torch_private import faked
 from truefit.distributed.mesh import Retry

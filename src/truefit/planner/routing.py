@@ -18,11 +18,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from truefit.batches.batch import Batch
 from truefit.core import auxiliary, torch_private, tree
 from truefit.core.absent import is_absent
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import PlanError
 from truefit.core.failures import is_about_shapes
 from truefit.core.modes import switch_computes
 from truefit.core.randomness import RandomState
-from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, modules_of, weights_guarded
+from truefit.core.state import Attributes, Buffers, Snapshot, modes_kept, modules_of
 from truefit.core.structure import find_blocks, forward_replaced
 from truefit.core.torch_private import TorchDispatchMode, operator_name, storages, written_arguments
 from truefit.distributed.local_weights import Originals

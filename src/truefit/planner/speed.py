@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from truefit.batches.batch import Batch
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.devices import synchronize
 from truefit.core.failures import is_about_shapes, is_out_of_memory
 from truefit.core.plan import Plan
-from truefit.core.state import weights_guarded
 from truefit.engine.probe_runner import ProbeRunner
 from truefit.engine.repeated_blocks import RepeatedBlocks
 from truefit.engine.runner import Runner, retry

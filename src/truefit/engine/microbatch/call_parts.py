@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import tree
-from truefit.core.state import is_dense
+from truefit.core.absent import is_dense
 from truefit.engine.microbatch.masks import memory_order
 from truefit.integrations.pyg import structure as pyg
 

@@ -13,9 +13,11 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from truefit.core import auxiliary, rounding
+from truefit.core.absent import is_dense
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.failures import is_out_of_memory, unless_out_of_memory
 from truefit.core.randomness import RandomState
-from truefit.core.state import Snapshot, is_dense, reached_by, weights_guarded
+from truefit.core.state import Snapshot, reached_by
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import nodes_under, silence_hooks
 from truefit.engine.microbatch.call_parts import Arguments, Dims, joined, tensors_in

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from truefit.core import rounding, tree
-from truefit.core.state import Attributes, view_of
+from truefit.core.absent import view_of
+from truefit.core.state import Attributes
 
 _LATER = 10_007
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor, nn
 
-from truefit.core.state import is_dense
+from truefit.core.absent import is_dense
 from truefit.core.torch_private import function_modes_off, modes_off
 from truefit.engine.head.logits import Logits
 from truefit.engine.microbatch.owners import Owners, joins_rows

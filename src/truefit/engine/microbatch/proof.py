@@ -13,9 +13,10 @@ from torch import Tensor
 from truefit.batches.batch import Batch
 from truefit.batches.borrowed import watch_writes
 from truefit.core import rounding, tree
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import Unsplittable
 from truefit.core.failures import unless_out_of_memory
-from truefit.core.state import Snapshot, weights_guarded
+from truefit.core.state import Snapshot
 from truefit.distributed.mesh import Mesh
 from truefit.engine.microbatch.marks import Kind
 from truefit.engine.microbatch.masks import Draw

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from truefit.batches.batch import Batch
 from truefit.core import rounding, tree
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import Unsplittable, WorkerError
 from truefit.core.randomness import RandomState
-from truefit.core.state import Attributes, Snapshot, modules_of, weights_guarded
+from truefit.core.state import Attributes, Snapshot, modules_of
 from truefit.distributed.mesh import Mesh
 from truefit.engine.device_asserts import checked_on_host
 from truefit.engine.gradients import Gradients, no_gradient_error

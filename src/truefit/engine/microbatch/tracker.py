@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from truefit.core import torch_private, tree
-from truefit.core.state import is_dense
+from truefit.core.absent import is_dense
 from truefit.core.torch_private import TorchDispatchMode, modes_off
 from truefit.engine.head.logits import Logits
 from truefit.engine.microbatch import owners as rules

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from truefit.batches.batch import Batch
+from truefit.core.copy_on_write import weights_guarded
 from truefit.core.errors import Unsplittable
-from truefit.core.state import Snapshot, modules_of, weights_guarded
+from truefit.core.state import Snapshot, modules_of
 from truefit.engine.gradients import Gradients
 from truefit.engine.microbatch.accumulate import Accumulation
 from truefit.engine.microbatch.method import Logs, Observer
