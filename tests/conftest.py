@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.posix)
         if sys.platform == "win32" and item.get_closest_marker("posix"):
             item.add_marker(pytest.mark.skip(reason="needs a POSIX system"))
+
+
+def pytest_collection_finish():
+    """The Engine collects garbage after running out of memory, which would walk all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_configure():
