@@ -17,10 +17,12 @@ from torch import Tensor, nn
 
 from truefit.core.absent import absent, set_values
 from truefit.core.errors import ConfigError, warn
+from truefit.core.outside import is_library
 from truefit.core.torch_private import gradient_hooks
 from truefit.core.weight_files import Stored, locate, map_in
 from truefit.distributed.layout import is_divisible
 from truefit.distributed.local_weights import Trained, load_other_state, require_plain_parameters
+from truefit.distributed.patches import Patch, is_users, patches_for
 from truefit.task import Task
 
 _JOB = "job.pickle"
@@ -39,6 +41,8 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which tracebacks need
                 return marshal.loads, (marshal.dumps(value),)
+            if type(value) is types.FunctionType and is_users(value) and is_library(value.__module__.partition(".")[0]):
+                return self._dynamic_function_reduce(value)  # by its borrowed name, a worker would find the original
             if isinstance(value, nn.Parameter) and value in apart:
                 state = (vars(value), *gradient_hooks(value))
                 return _parameter, (tuple(value.shape), value.dtype, value.requires_grad), state, None, None, _set_state
@@ -46,20 +50,31 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
 
     module = types.ModuleType(__name__)
     vars(module)["Pickler"] = Pickler
+
+    def save(patches: list[Patch]) -> None:
+        try:
+            with _users_modules_by_value():
+                torch.save((task, stored, job, patches), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+        except _CANNOT_SEND as error:
+            torch.save((task, stored, job, patches), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+            warn(
+                f"Your modules cannot be sent to the workers as they are ({error}), so each imports them afresh. It "
+                "does not see what has been done to their globals since, and has its own copy of any model among them."
+            )
+
+    patches = patches_for(task)
     try:
         stored = {
             name: stored.get(name) or Stored.write(parameter, folder / f"start-{number}.safetensors")
             for number, (name, parameter) in enumerate(parameters.items())
         }
         try:
-            with _users_modules_by_value():
-                torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
+            save(patches)
         except _CANNOT_SEND as error:
-            torch.save((task, stored, job), folder / _JOB, module, pickle.HIGHEST_PROTOCOL)
-            warn(
-                f"Your modules cannot be sent to the workers as they are ({error}), so each imports them afresh. It "
-                "does not see what has been done to their globals since, and has its own copy of any model among them."
-            )
+            if not (others := sorted({str(patch) for patch in patches if not patch.is_of_the_model})):
+                raise
+            save([patch for patch in patches if patch.is_of_the_model])
+            warn(f"The workers run without your changes to {', '.join(others)}, which cannot be sent ({error}).")
     except _CANNOT_SEND as error:
         raise ConfigError(
             f"The Task or a callback cannot be sent to the worker processes: {error}. Open files and connections on "
@@ -73,7 +88,10 @@ def read_job(folder: Path, device: torch.device) -> tuple[Task, dict[str, Stored
     def place(storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=device)
 
-    return torch.load(folder / _JOB, place, weights_only=False, mmap=True)
+    task, stored, job, patches = torch.load(folder / _JOB, place, weights_only=False, mmap=True)
+    for patch in patches:
+        patch.apply()
+    return task, stored, job
 
 
 def load_trained(task: Task, parts: Sequence[Trained]) -> None:
