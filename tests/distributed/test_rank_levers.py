@@ -57,11 +57,11 @@ def no_logits():
 
 @pytest.mark.parametrize("plan", [REPLICAS, SHARDS, STAGES], ids=["replicas", "shards", "stages"])
 def test_neither_the_padding_nor_the_logits_are_computed(on_ranks, plan):
-    """The third update has no check. The fourth has three rows."""
+    """The fifth update has no check. The sixth has three rows."""
     plan = dataclasses.replace(plan, **BOTH)
 
     def train():
-        task = padded_task(count=99, val_data=padded(9))
+        task = padded_task(count=163, val_data=padded(9))
         expected, losses = plain_loop(task)
         with no_logits():
             run = fit(task, plan, callbacks=[passes := Passes(task.model)])
@@ -69,7 +69,7 @@ def test_neither_the_padding_nor_the_logits_are_computed(on_ranks, plan):
         assert run.losses == pytest.approx(losses, rel=1e-9)
         tokens, labels = torch.utils.data.default_collate(task.val_data)
         assert run.metrics["loss"] == pytest.approx(token_loss(expected(tokens), labels).item(), rel=1e-9)
-        return passes.updates[2]
+        return passes.updates[4]
 
     shapes = on_ranks(plan, train)[: plan.replicas]
     tokens = [sum(rows * width for rows, width in own) for own in shapes]

@@ -75,6 +75,11 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def makes_sparse_gradient(node: Any) -> bool:
+    """As that of an embedding with `sparse=True` does, or of `gather` with `sparse_grad=True`."""
+    return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
+
+
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()

@@ -227,7 +227,9 @@ class Runner:
         """Makes the checks that are due before the real passes, and those that follow them."""
         with self.gradients.hooks_silenced():
             if self.plan.trim:
-                self._trimmed = self._trimmer.micro_batches(batch, self.gradients, scale, due=self.checked)
+                # A warm-up's first rate is 0, so weights that start at 0 hide the padding until the third update.
+                due = self.checked or self.steps == 2
+                self._trimmed = self._trimmer.micro_batches(batch, self.gradients, scale, due=due)
             if not self._trimmed:
                 self.splitter.check_if_due(batch, micro_batches, self.gradients, scale)
             with self.splitter.accumulating(self._trimmed or micro_batches, start):

@@ -11,7 +11,10 @@ from truefit.core.state import identical
 
 
 def gradient_errors(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> dict[str, float]:
-    """A gradient that one side lacks is infinitely wrong even if it is zero, since an optimizer treats them apart."""
+    """A gradient, or a row of a sparse one, that one side lacks is infinitely wrong even if it is zero.
+
+    An optimizer treats the two apart.
+    """
     norms, distances = {}, dict.fromkeys(found, math.inf)
     for name in expected:
         right = expected[name]
@@ -46,5 +49,7 @@ def _distance(expected: Tensor, found: Tensor | None) -> float:
         return math.inf
     if expected.layout != found.layout:
         expected, found = expected.to_dense(), found.to_dense()
+    elif expected.is_sparse and not torch.equal(expected.coalesce().indices(), found.coalesce().indices()):
+        return math.inf
     with torch.no_grad():
         return rounding.norm(found - expected)

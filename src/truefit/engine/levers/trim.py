@@ -1,6 +1,7 @@
 """Micro-batches without their padding, for as long as the check shows that it changes nothing."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -18,6 +19,8 @@ from truefit.engine.levers.lever import Lever
 from truefit.engine.microbatch.accumulate import Accumulation
 from truefit.engine.microbatch.self_check import check
 from truefit.engine.microbatch.splitter import Splitter
+from truefit.engine.tracing.selections import Selections
+from truefit.memory.weights import sparse_tables
 
 _SPARE = 8  # positions of padding that a repeated check keeps, which makes it far cheaper than the first
 _CHECK_ROWS, _MOST_SAMPLES = 3, 6
@@ -70,16 +73,24 @@ def may_be_from_trimming(error: Exception) -> bool:
 
 
 class Trimmer:
+    """It checks in full each batch whose `_extent` goes beyond those that it has checked.
+
+    A model may change its ways at some length, as rotary embeddings that stretch do, and padding that is pooled
+    with a row may matter to short rows alone.
+    """
+
     def __init__(self, plan: Plan, splitter: Splitter) -> None:
         self._plan, self._splitter = plan, splitter
         self._padding: Padding | None = None
-        self._widths: list[int] = []  # the widest that have been checked in full, for each tensor of a batch
+        self._extents: list[list[int]] = []
+        self._selects = False  # whether `Selections` has found one along the padding
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fills": self._padding and self._padding.fills, "widths": self._widths}
+        return {"fills": self._padding and self._padding.fills, "extents": self._extents}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._padding, self._widths = Padding(state["fills"]) if state["fills"] else None, state["widths"]
+        self._padding = Padding(state["fills"]) if state["fills"] else None
+        self._extents = state.get("extents", [])
 
     def micro_batches(
         self, batch: Batch, gradients: Gradients, scale: float, *, due: bool, at_its_width: bool = True
@@ -91,33 +102,49 @@ class Trimmer:
         method, size = self._splitter.method, self._plan.micro_batch or batch.rows
         if type(method) is not Accumulation or method.tolerant or self._splitter.calls:
             raise cannot_trim("that needs a loss that is a sum of sums and means, and a model that keeps rows apart")
+        # SparseAdam would not move the rows of a table that only the padding looks up.
+        if self._selects or sparse_tables(method.objective.task.model):
+            return None
         mesh = method.objective.mesh
         batch = mesh.whole(batch)
         widths = [tensor.shape[1] if tensor.ndim > 1 else 0 for tensor in tree.tensors(batch.data)]
-        alike = len(widths) == len(self._widths)
+        alike = any(len(extent) == len(_extent(widths, {})) for extent in self._extents)
         if (padding := self._padding if alike and self._padding else Padding.of(batch)) is None:
             return None
         if due or not alike or mesh.size == 1:  # several ranks would prove it anew at every update
             self._splitter.prove_if_due(batch, size, gradients)
-        # A model may change its ways beyond some length, as rotary embeddings that stretch do.
-        wider = not alike or any(now > before for now, before in zip(widths, self._widths, strict=True))
-        due |= self._splitter.is_due
-        if due or wider:
-            with self._splitter.for_a_check(batch, all_tokens=wider and at_its_width) as own:
-                if not self._check(own, padding, gradients, scale, in_full=wider or own is not batch):
+        extent, known = _extent(widths, padding.lengths(batch)), self._extents if alike else []
+        is_new = not any(_covers(each, extent) for each in known)
+        if due or is_new or self._splitter.is_due:
+            # With no mask the padding may reach further in each block, as through convolutions.
+            has_mask = isinstance(batch.data, Mapping) and "attention_mask" in batch.data
+            with self._splitter.for_a_check(batch, all_tokens=is_new and at_its_width, all_blocks=not has_mask) as own:
+                if not self._check(own, padding, gradients, scale, in_full=is_new or own is not batch):
                     return None
-            self._padding, self._widths = padding, list(map(max, widths, self._widths)) if alike else widths
+            self._padding = padding
+            if is_new:
+                self._extents = [*(each for each in known if not _covers(extent, each)), extent]
         self._splitter.compare_at_size(batch, size)
         return mesh.split_trimmed(batch, padding, size)
 
     def _check(self, batch: Batch, padding: Padding, gradients: Gradients, scale: float, *, in_full: bool) -> bool:
-        try:
-            for sample in self._samples(batch, padding):
+        method = self._splitter.method
+
+        def shows_something(sample: Batch) -> bool:
+            selections, when_padded = Selections(), []
+
+            def trim(micro_batch: Batch) -> Batch:
+                when_padded.append(set(selections.sizes))
+                return padding.trimmed(micro_batch)
+
+            with selections:
                 sample = sample if in_full else padding.trimmed(sample, spare=_SPARE)
-                if check(self._splitter.method, sample, 1, gradients, scale, padding.trimmed):
-                    self._splitter.checks += 1
-                    self._splitter.is_due = False
-                    return True
+                is_shown = check(method, sample, 1, gradients, scale, trim)
+            self._selects |= any(method.objective.mesh.gather(is_shown and selections.sizes != when_padded[0]))
+            return is_shown
+
+        try:
+            is_shown = all(any(map(shows_something, samples)) for samples in self._samples(batch, padding))
         except Exception as error:
             if self._splitter.gives_up_shortcuts(error):
                 raise Retry from None
@@ -125,18 +152,40 @@ class Trimmer:
                 raise
             cause = cause_of(error)
         else:
-            return False
+            is_shown &= not self._selects
+            self._splitter.checks += is_shown
+            self._splitter.is_due &= not is_shown
+            return is_shown
         self._splitter.check_if_due(batch, batch.split(self._plan.micro_batch), gradients, scale)
         raise cannot_trim(f"it changes the update: {cause.partition(', so the model')[0]}")
 
-    def _samples(self, batch: Batch, padding: Padding) -> Iterator[Batch]:
-        """A few rows that have padding in every sequence, from the middle lengths on."""
+    def _samples(self, batch: Batch, padding: Padding) -> Iterator[Iterator[Batch]]:
+        """Of each series, the first sample with a target is checked.
+
+        It has the shortest row with padding in every sequence, which is trimmed alone, and the longest such rows.
+        """
         lengths, count = padding.lengths(batch), min(self._plan.check_rows or _CHECK_ROWS, _CHECK_ROWS)
         padded = [row for row in range(batch.rows) if all(own[row] < width for width, own in lengths.items())]
         padded.sort(key=lambda row: sum(own[row] for own in lengths.values()))
-        # A model that strides over positions loses the last one of an odd length.
-        odd = [row for row in padded if all(own[row] % 2 for own in lengths.values())] or padded
         others = [row for row in range(batch.rows) if row not in padded]
-        for number in range(min(len(padded), _MOST_SAMPLES) if count > 1 else 0):
-            first, start = odd[(len(odd) // 3 + number) % len(odd)], (len(padded) // 3 + number * count) % len(padded)
-            yield batch.take(list(dict.fromkeys([first, *padded[start:], *padded[:start], *others]))[:count])
+
+        def series(firsts: list[int]) -> Iterator[Batch]:
+            for number, first in enumerate(firsts[:_MOST_SAMPLES] if count > 1 else ()):
+                longest = padded[::-1][number * (count - 1) :]
+                yield batch.take(list(dict.fromkeys([first, *longest, *padded, *others]))[:count])
+
+        yield series(padded)
+        # A model that strides over positions loses the last one of an odd length.
+        odd = [row for row in padded if all(own[row] % 2 for own in lengths.values())]
+        if odd and padded[0] != odd[0] and padded[-1] != odd[-1]:
+            yield series(odd)
+
+
+def _extent(widths: list[int], lengths: dict[int, list[int]]) -> list[int]:
+    """How wide a batch is, how long its longest row, and how short its shortest. More is further out in each."""
+    rows = list(map(sum, zip(*lengths.values(), strict=True))) or [0]
+    return [*widths, max(rows), -min(rows)]
+
+
+def _covers(extent: list[int], other: list[int]) -> bool:
+    return all(map(operator.ge, extent, other))

@@ -1,6 +1,7 @@
 """Gradient accumulation: in a loss that is any function of sums over rows, each sum is weighted by its derivative."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from truefit.core.devices import for_float64, on_host
 from truefit.core.errors import Unsplittable, WorkerError
 from truefit.core.failures import is_out_of_memory
 from truefit.core.state import Snapshot, modules_of
+from truefit.core.torch_private import makes_sparse_gradient
 from truefit.distributed.mesh import Retry
 from truefit.engine.device_asserts import checked_on_host
-from truefit.engine.gradients import Gradients, no_gradient_error, parameters_under
+from truefit.engine.gradients import Gradients, no_gradient_error, nodes_under, parameters_under
 from truefit.engine.microbatch.method import Logs, Method, Observer
 from truefit.engine.objective import Objective, Outcome
 from truefit.engine.tracing.counts import Counts
@@ -184,8 +186,8 @@ class Accumulation(Method):
                 self._buffers_rest = turns.finish() and self.objective.device.type != "cpu"
             growth = self._add(tally, formula)
             terms = {i: n for i, n in enumerate(formula.inputs) if isinstance(n, Reduction) and n.value.requires_grad}
-            for index in [index for index, term in terms.items() if term.is_known_empty]:
-                idle |= parameters_under(terms.pop(index).value)
+            empty = [terms.pop(index) for index, term in list(terms.items()) if term.is_known_empty]
+            idle.update(*(parameters_under(term.value) for term in empty))
             if last or (terms and weights is None):
                 with self.objective.computing():
                     solution = tally.solve(growth, rows)
@@ -205,8 +207,9 @@ class Accumulation(Method):
                 for index in terms.keys() - used.keys():
                     used[index] = _usable((weights or {}).get(index), terms[index], bool(weights), rows)
                 seeds, sources = used, dict(terms)
-            _go_back(gradients, [(node, seeds[index]) for index, node in sources.items() if index in seeds], scale)
-            del formula, terms, sources
+            pairs = [(node, seeds[index]) for index, node in sources.items() if index in seeds]
+            _go_back(gradients, pairs + _for_sparse_rows(empty), scale)
+            del formula, terms, sources, pairs, empty
         gradients.finish(idle)
         return solution, True
 
@@ -241,6 +244,8 @@ class Accumulation(Method):
                     pairs.append((node, seeds[index]))
                 elif mesh.joins_statistics:  # the rows of other replicas have gone through its BatchNorm
                     pairs.append((node, torch.zeros_like(node.value)))
+                elif zeros := _for_sparse_rows([node]):
+                    pairs += zeros
                 else:
                     idle.update(unused := parameters_under(node.value))
                     mesh.note_idle(unused)
@@ -311,6 +316,21 @@ def _go_back(gradients: Gradients, weighted: list[tuple[Reduction | Given, Tenso
     if sums:
         torch.autograd.backward(sums, seeds, retain_graph=gradients.follow(sums))
     gradients.widen()
+
+
+def _for_sparse_rows(empty: Sequence[Reduction | Given]) -> list[tuple[Reduction | Given, Tensor]]:
+    """The terms with no target that go backwards all the same, with a weight of 0.
+
+    A sparse gradient lists the rows that they have looked up, and SparseAdam moves just those that are listed.
+    """
+    weighted = []
+    for term in empty:
+        if any(map(makes_sparse_gradient, nodes := nodes_under(term.value))):
+            weighted.append((term, torch.zeros_like(term.value)))
+            for node in nodes:
+                if node.name().startswith("NllLoss"):  # class weights that add up to 0 give 0/0
+                    node.register_hook(lambda gradients, _: (gradients[0].nan_to_num(), *gradients[1:]))
+    return weighted
 
 
 def _usable(estimate: Tensor | None, term: Reduction | Given, solved: bool, rows: int) -> Tensor:

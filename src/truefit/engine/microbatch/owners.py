@@ -157,6 +157,13 @@ def rows_first(call: Call) -> list[Owners | None]:
     return [_spread(merged(found), output, 0) for output in call.outputs]
 
 
+def equal_bags(call: Call) -> Owners | None:
+    """Each bag of an `embedding_bag` has an equal run of the indices."""
+    runs = merged(call.owners_of(call.given[name]) for name in ("indices", "per_sample_weights"))
+    bags = None if runs is None else reduced(runs.reshape(len(call.outputs[0]), -1), [1])
+    return merged([bags, reduced(call.owners_of(call.given["weight"]))])
+
+
 def _spread(vector: Owners | None, output: Tensor, dim: int) -> Owners | None:
     if vector is None or not output.ndim or output.shape[dim] != len(vector):
         return None if vector is None else np.bitwise_or.reduce(vector)

@@ -81,8 +81,10 @@ class Splitter:
     def method(self) -> Method:
         return self._methods[0]
 
-    def for_a_check(self, batch: Batch, *, all_tokens: bool = False) -> AbstractContextManager[Batch]:
-        return self._shortcuts.for_a_check(self._objective, batch, all_tokens=all_tokens)
+    def for_a_check(
+        self, batch: Batch, *, all_tokens: bool = False, all_blocks: bool = False
+    ) -> AbstractContextManager[Batch]:
+        return self._shortcuts.for_a_check(self._objective, batch, all_tokens=all_tokens, all_blocks=all_blocks)
 
     def gives_up_shortcuts(self, error: Exception) -> bool:
         """If they may be the cause."""

@@ -249,6 +249,9 @@ class Tracker(TorchDispatchMode):
             return [Mark(Kind.MIXED, f"a sum over the batch goes back into its rows, in {where}")]
         if top.kind >= Kind.SUM or not (has_rows or top.kind):
             return [Mark(top.kind, top.cause)]
+        is_own = top.cause.startswith("`embedding_bag`")  # it numbers the bags of a matrix itself
+        if "embedding_bag" in call.name and is_own and not call.given["scale_grad_by_freq"]:
+            return [Mark(owners=rules.equal_bags(call)), Mark()]
         if top.kind is Kind.POSITIONS and (mark := self._of_positions(call, top)):
             return [mark]
         if routed := self._routed(call, marks):
