@@ -24,7 +24,7 @@ def assert_exact_until_refused(model, step, batches, *, updates, rates=(0.1,) * 
             torch.optim.SGD(own.parameters(), rate).step()
             own.zero_grad()
         torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-6)
-    with pytest.raises(PlanError, match="The padding cannot be trimmed"):
+    with pytest.raises(PlanError, match="The padding cannot be trimmed: it changes the update"):
         engine.backward(batches[updates])
 
 
@@ -73,15 +73,12 @@ def own_loss(model, batch):
 def test_padding_that_weights_of_zero_hide_until_a_warm_up_has_moved_them():
     class Gated(Tagger):
         def forward(self, tokens):
-            return super().forward(tokens) + self.gates[0] * self.gates[1] * self.embedding(tokens).sum(1, keepdim=True)
+            pooled = self.embedding(tokens).sum(1, keepdim=True)
+            return super().forward(tokens) + self.gates.sum(0) + self.gates[0] * self.gates[1] * pooled
 
     model = Gated(width=7)
     model.gates = nn.Parameter(torch.zeros(2, 7).double())
-
-    def step(model, batch):
-        return tagged(model, batch) + model.gates.sum()
-
-    assert_exact_until_refused(model, step, [batch_of((5, 8, 11), 24)] * 3, updates=2, rates=(0, 0.1))
+    assert_exact_until_refused(model, tagged, [batch_of((5, 8, 11), 24)] * 3, updates=2, rates=(0, 0.1))
 
 
 def test_padding_that_reaches_a_label_only_through_all_blocks():
@@ -90,7 +87,7 @@ def test_padding_that_reaches_a_label_only_through_all_blocks():
     first = nn.Embedding(7, 4), nn.Unflatten(1, (1, -1)), nn.Conv2d(1, 4, (1, 4))
     model = nn.Sequential(*first, blocks, nn.Conv2d(4, 7, 1), nn.Flatten(2)).double()
     rows = [(x, y.where(x.roll(-2) > 0, -100)) for x, y in padded([8 + row % 9 for row in range(32)])]
-    with pytest.raises(PlanError, match="The padding cannot be trimmed"):
+    with pytest.raises(PlanError, match="The padding cannot be trimmed: it changes the update"):
         fit(make_task(model, rows, batch_size=32), TRIM)
 
 
