@@ -5,10 +5,11 @@ import dataclasses
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
-from tests.distributed.layouts import GRID, REPLICAS, SHARDS, STAGES
+from tests.distributed.layouts import GRID, REPLICAS, SHARDS, STAGES, Block, TiedModel
 from tests.engine.test_transformers import SMALL, build, padded_task
-from tests.support import assert_trains_like_plain_loop, fit, make_task
+from tests.support import assert_trains_like_plain_loop, fit, make_task, sequences, token_loss
 from truefit import Plan, PlanError, allocation, verify
 
 
@@ -62,6 +63,20 @@ def test_a_model_that_peft_has_wrapped(on_ranks, plan):
         return verify(padded_task(peft.get_peft_model(build("llama", 0.1), config)), plan, steps=2)
 
     assert (report := on_ranks(plan, check)[0]), report
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_shards_with_a_checkpoint_inside_a_block(on_ranks, reentrant):
+    class Checkpointed(Block):
+        def forward(self, x):
+            return x + checkpoint(self.linear, self.norm(x).tanh(), use_reentrant=reentrant).tanh()
+
+    def train():
+        model = TiedModel()
+        model.blocks = torch.nn.ModuleList(Checkpointed().double() for _ in range(2))
+        assert_trains_like_plain_loop(make_task(model, sequences([4] * 32), loss=token_loss, batch_size=32), SHARDS)
+
+    on_ranks(SHARDS, train)
 
 
 def test_replicas_add_up_a_load_balancing_term(on_ranks):

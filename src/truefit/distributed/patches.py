@@ -2,8 +2,9 @@
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial, partialmethod, reduce
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from truefit.core import tree
@@ -19,7 +20,7 @@ class Patch(NamedTuple):
     """An attribute of a module or a class, or an entry of the dict that is that attribute.
 
     Attributes:
-        is_of_the_model: whether the owner is a class of the model, or the module of one.
+        is_of_the_model: whether the model may well run it, so that workers must not go without.
     """
 
     owner: Any
@@ -30,7 +31,7 @@ class Patch(NamedTuple):
 
     def apply(self) -> None:
         if self.key is not None:
-            getattr(self.owner, self.name).update({self.key: self.value})
+            attrgetter(self.name)(self.owner).update({self.key: self.value})
         elif vars(self.owner).get(self.name) is not self.value:
             setattr(self.owner, self.name, self.value)
 
@@ -39,23 +40,24 @@ class Patch(NamedTuple):
 
 
 def patches_for(task: Task) -> list[Patch]:
-    """The user's code in any library. Of the model's own classes and their modules, settings and swapped functions too.
+    """The user's code in any library, the registries of the model's, and settings and functions near its classes.
 
     There is no unpatched copy to compare with, so most of the latter change nothing.
     """
     classes = {kind for module in modules_of(task) for kind in type(module).__mro__}
     near = {id(sys.modules.get(name)) for name in ("torch.nn.functional", *(kind.__module__ for kind in classes))}
     near.update(map(id, classes))
+    packages = {package_of(kind) for kind in classes} - {"torch"}
     found = []
     for owner in _namespaces():
-        is_near = id(owner) in near
+        is_near, is_related = id(owner) in near, package_of(owner) in packages
         for name, value in list(vars(owner).items()):
             is_setting = type(value) in tree.ATOMS and not name.startswith("__")
-            if is_users(value) or (is_near and (is_setting or _is_importable(value))):
+            if is_users(value) or (is_near and (is_setting or _is_a_function(value))):
                 found.append(Patch(owner, name, value, is_near))
-            elif issubclass(type(value), dict) and not name.startswith("__"):  # a registry
-                entries = [(key, entry) for key, entry in dict.items(value) if type(key) in (str, int)]
-                found += [Patch(owner, name, entry, is_near, key) for key, entry in entries if is_users(entry)]
+            for path, key, entry in _entries(name, value, is_related) if not name.startswith("__") else ():
+                if is_users(entry) or (is_related and _is_a_function(entry)):
+                    found.append(Patch(owner, path, entry, is_near or is_related, key))
     # transformers notes a class here as it builds a model. Without that, one drops its hidden states and router loss.
     owner, name = sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY"
     outputs = getattr(owner, name, {})
@@ -72,6 +74,11 @@ def is_users(value: Any) -> bool:
     return is_own or is_users(vars(value).get("__wrapped__"))
 
 
+def is_importable(function: types.FunctionType) -> bool:
+    home: Any = sys.modules.get(function.__module__)
+    return reduce(lambda owner, name: getattr(owner, name, None), function.__qualname__.split("."), home) is function
+
+
 def _namespaces() -> Iterator[Any]:
     """The modules of installed libraries, and the classes that they define."""
     for name, module in list(sys.modules.items()):
@@ -83,8 +90,15 @@ def _namespaces() -> Iterator[Any]:
             yield from (kind for key, kind in kinds if (kind.__module__, kind.__qualname__) == (name, key))
 
 
-def _is_importable(value: Any) -> bool:
-    if type(value) is not types.FunctionType:
-        return False
-    home = sys.modules.get(value.__module__)
-    return reduce(lambda owner, name: getattr(owner, name, None), value.__qualname__.split("."), home) is value
+def _entries(name: str, value: Any, in_any_mapping: bool) -> Iterator[tuple[str, str | int, Any]]:
+    """Those of a registry. They are read from its dicts, since a lazy one would import all that it lists."""
+    if issubclass(type(value), dict):
+        yield from ((name, key, entry) for key, entry in list(dict.items(value)) if type(key) in (str, int))
+    elif in_any_mapping and issubclass(type(value), Mapping):
+        for attribute, table in getattr(value, "__dict__", {}).items():
+            yield from _entries(f"{name}.{attribute}", table, False)
+
+
+def _is_a_function(value: Any) -> bool:
+    """One that can be sent by name, perhaps with some of its arguments."""
+    return type(value) in (partial, partialmethod) or (type(value) is types.FunctionType and is_importable(value))

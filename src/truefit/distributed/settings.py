@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Settings:
     anomalies: bool
     terminals: tuple[bool, bool]
     arguments: list[str]
+    next_hook: int  # a hook with the number of one that the model came with would replace it
 
     @classmethod
     def capture(cls, processes: int) -> Self:
@@ -29,6 +31,7 @@ class Settings:
             torch.is_anomaly_enabled(),
             (sys.stdout.isatty(), sys.stderr.isatty()),
             sys.argv,
+            RemovableHandle.next_id,
         )
 
     def apply(self) -> None:
@@ -42,6 +45,7 @@ class Settings:
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = self.cudnn
         torch.set_anomaly_enabled(self.anomalies)
         sys.argv[:] = self.arguments
+        RemovableHandle.next_id += self.next_hook
 
 
 def _backends() -> list[Any]:

@@ -116,14 +116,17 @@ class Shards:
             dense = tensor.layout == torch.strided and not tensor.is_nested
             fetched = self._fetched.get(tensor.untyped_storage().data_ptr()) if dense else None
             if fetched is None or fetched[1].dtype != tensor.dtype:
-                return tensor.detach(), torch_private.version(tensor)
+                group = next((group for group, _ in self._fetched.values()), None)
+                return tensor.detach(), torch_private.version(tensor), group
             return _WeightView(*fetched, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def _unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, _WeightView):
             values = self._for_backward(packed.group)[packed.parameter]
             return values.as_strided(packed.shape, packed.stride, packed.offset)
-        tensor, version = packed
+        tensor, version, group = packed
+        if group is not None:  # it may be the input of a checkpoint inside the block, whose replay reads the weights
+            self._for_backward(group)
         if torch_private.version(tensor) != version:  # autograd leaves this check to the hooks
             raise RuntimeError(
                 f"A tensor of shape {tuple(tensor.shape)} that the backward pass needs has been modified by an "

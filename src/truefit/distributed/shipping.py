@@ -14,15 +14,16 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from truefit.core.absent import absent, set_values
 from truefit.core.errors import ConfigError, warn
-from truefit.core.outside import is_library
+from truefit.core.outside import is_library, package_of
 from truefit.core.torch_private import gradient_hooks
 from truefit.core.weight_files import Stored, locate, map_in
 from truefit.distributed.layout import is_divisible
 from truefit.distributed.local_weights import Trained, load_other_state, require_plain_parameters
-from truefit.distributed.patches import Patch, is_users, patches_for
+from truefit.distributed.patches import Patch, is_importable, is_users, patches_for
 from truefit.task import Task
 
 _JOB = "job.pickle"
@@ -41,8 +42,14 @@ def write_job(folder: Path, task: Task, job: Any) -> None:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which tracebacks need
                 return marshal.loads, (marshal.dumps(value),)
-            if type(value) is types.FunctionType and is_users(value) and is_library(value.__module__.partition(".")[0]):
-                return self._dynamic_function_reduce(value)  # by its borrowed name, a worker would find the original
+            if type(value) is types.FunctionType:
+                is_patch, is_named = is_users(value), is_importable(value)
+                if is_library(package_of(value)) and (is_patch or not is_named) and (parts := _in_its_module(value)):
+                    return parts
+                if is_patch and is_named and is_library(value.__module__.partition(".")[0]):
+                    return self._dynamic_function_reduce(value)  # by its borrowed name, a worker finds the original
+            if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # its class refuses to be saved
+                return _empty, (type(value),), vars(value)
             if isinstance(value, nn.Parameter) and value in apart:
                 state = (vars(value), *gradient_hooks(value))
                 return _parameter, (tuple(value.shape), value.dtype, value.requires_grad), state, None, None, _set_state
@@ -165,6 +172,33 @@ def _users_modules_by_value() -> Iterator[None]:
 
 def _can_import(name: str) -> bool:
     return name != "__main__" and any(finder.find_spec(name, None) for finder in sys.meta_path)
+
+
+def _in_its_module(function: types.FunctionType) -> tuple[Any, ...] | None:
+    """A library's closure, or a function that a patch has displaced, whose globals cloudpickle would copy."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if module is None or vars(module) is not function.__globals__:
+        return None
+    names = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+    state = {name: getattr(function, name) for name in names}, function.__closure__ or ()
+    return _function, (function.__code__, module), state, None, None, _set_function_state
+
+
+def _function(code: types.CodeType, module: types.ModuleType) -> types.FunctionType:
+    return types.FunctionType(code, vars(module), closure=tuple(types.CellType() for _ in code.co_freevars))
+
+
+def _set_function_state(function: types.FunctionType, state: tuple[dict[str, Any], Sequence[types.CellType]]) -> None:
+    attributes, cells = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    for own, cell in zip(function.__closure__ or (), cells, strict=True):
+        if cell != types.CellType():
+            own.cell_contents = cell.cell_contents
+
+
+def _empty(kind: type) -> Any:
+    return object.__new__(kind)
 
 
 def _as_is(value: Any) -> Any:
