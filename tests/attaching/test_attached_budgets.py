@@ -38,11 +38,16 @@ def language_model(folder, attach):
 
 
 def wide_module(folder, attach):
-    """Each hidden layer's output takes 260 MB."""
-    module = under_lightning.Plain()
+    """Each hidden layer's output takes 260 MB. The first batch is skipped, and so says nothing of that."""
+
+    class Skipping(under_lightning.Plain):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) if self.current_epoch else None
+
+    module = Skipping()
     module.net = nn.Sequential(nn.Linear(4, 2**15), nn.Tanh(), nn.Linear(2**15, 3))
     data = torch.utils.data.DataLoader(under_lightning.points(2000, dtype=torch.float32), 2000)
-    attach(trainer := under_lightning.make_trainer(folder, max_epochs=1))
+    attach(trainer := under_lightning.make_trainer(folder, max_epochs=2, check_val_every_n_epoch=2))
     trainer.fit(module, data, data)
     return [trainer.callback_metrics[name].item() for name in ("fit_epoch", "val_loss")]
 

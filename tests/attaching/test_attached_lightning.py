@@ -154,6 +154,24 @@ def test_a_step_that_logs_is_accumulated(tmp_path, accumulation):
     assert found.way == "gradient accumulation"
 
 
+@pytest.mark.parametrize(
+    ("skips", "attached", "way"),
+    [
+        (lambda rows, index: index in (0, 2), SPLIT, "gradient accumulation"),
+        (lambda rows, index: index == 0, {"memory": "1000GB"}, "whole batches"),
+        (lambda rows, index: rows < 32, SPLIT, "split calls"),
+    ],
+    ids=["by its number", "while planning", "by its size"],
+)
+def test_a_step_that_skips_a_batch_unseen(tmp_path, skips, attached, way):
+    class Skipping(Plain):
+        def training_step(self, batch, batch_idx):
+            self.log("index", batch_idx)
+            return None if skips(len(batch[0]), batch_idx) else super().training_step(batch, batch_idx)
+
+    assert assert_same_run(tmp_path, Skipping, attached).way.startswith(way)
+
+
 def test_a_step_with_state_runs_once_for_each_batch(tmp_path):
     assert assert_same_run(tmp_path, Stateful).way.startswith("split calls")
 

@@ -1,6 +1,7 @@
 """The Engine keeps a budget in a loop that it does not own."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.planner.hungry import CPU, hungry, room_for
 from tests.support import points
 from truefit import Engine, TruefitWarning
 from truefit.memory.gauge import PeakMeter
+from truefit.planner.planner import Planner
 
 pytestmark = pytest.mark.slow  # they fill real memory
 
@@ -37,6 +39,17 @@ def test_it_plans_again_for_a_larger_batch_and_for_memory_taken_elsewhere():
             engine.backward(batches[2])
     assert engine.plan.micro_batch < size and meter.peak <= budget and ballast.numel()
     assert_same_gradients(model, plain)
+
+
+def test_a_larger_batch_is_planned_for_again_after_ctrl_c(monkeypatch):
+    engine = Engine(hungry(), loss=F.cross_entropy, memory=(budget := room_for(200e6)))
+    engine.backward(default_collate(points(8)))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Planner, "choose", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        engine.backward(default_collate(points(64)))
+    with PeakMeter(CPU) as meter, pytest.warns(TruefitWarning, match="larger than any foreseen"):
+        engine.backward(default_collate(points(64)))
+    assert meter.peak <= budget
 
 
 def test_a_step_that_keeps_state_for_each_row_is_split_to_fit():

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truefit.attaching.handover import stand_in
-from truefit.attaching.step import Forward, Step
+from truefit.attaching.step import Forward, Skips, Step
 from truefit.batches.batch import Batch
 from truefit.core import tree
 from truefit.core.absent import Offloaded
@@ -22,7 +23,7 @@ from truefit.core.errors import NonFiniteError
 from truefit.core.placement import device_of
 from truefit.core.plan import Plan
 from truefit.core.randomness import CPU
-from truefit.core.state import gradients_aside
+from truefit.core.state import Snapshot, gradients_aside
 from truefit.engine.gradients import silence_hooks
 from truefit.engine.microbatch.method import Logs
 from truefit.engine.offloading import bring_back
@@ -121,8 +122,12 @@ class HostedEngine(Engine):
                 if vars(module).get("gradient_checkpointing") is True:  # transformers' own, which is the plan's to set
                     stack.enter_context(lent(module, {"gradient_checkpointing": False}))
             step.earlier = earlier
-            loss = self.backward(batch)
-            self._needs_reserve = False
+            try:
+                with lent(step, {"may_skip": True}):
+                    loss = self.backward(batch)
+                self._needs_reserve = False
+            except Skips:
+                loss = torch.zeros(()) if self._is_skipped_at_once(batch, device) else self.backward(batch)
             del reserve
             self.calls, result = step.conclude(loss, self.logs)
             if step.evaluates or result is None:
@@ -132,6 +137,20 @@ class HostedEngine(Engine):
             for leaf in taken.values():
                 leaf.grad = None
         return stand_in(result, gradients, scale)
+
+    def _is_skipped_at_once(self, batch: Any, device: torch.device) -> bool:
+        """Whether the step gives no loss for the whole batch, and calls no module. If so, that was its real pass."""
+
+        def stop(*_: Any) -> None:
+            raise Skips
+
+        start, step = Snapshot.of(self._task, device), self.hosted
+        with suppress(Skips), register_module_forward_pre_hook(stop), lent(step, {"is_real": True}):
+            step(self._task.model, batch)
+            if step.effects.passes[-1][1] is None:
+                return True
+        start.restore()
+        return False
 
     def _leaves(self) -> list[Tensor]:
         """Frozen ones too, which the step may unfreeze."""

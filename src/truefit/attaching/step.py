@@ -17,6 +17,10 @@ from truefit.core.outside import HostedStep
 Forward = Callable[[Any], Any]  # from a batch to its loss, or to the results of an evaluation
 
 
+class Skips(BaseException):
+    """A probe, a check or a micro-batch has returned no loss. It is no failure, from which the Engine would recover."""
+
+
 class _Call(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,6 +50,7 @@ class Step(HostedStep):
 
     Attributes:
         runs_once: whether it is never to be accumulated.
+        may_skip: whether it raises `Skips`.
         is_real: whether the pass under way is such a one, and no probe, check or micro-batch.
         real_passes: how many of those have begun.
         earlier: the gradients that the library holds, which a real pass may read.
@@ -53,7 +58,7 @@ class Step(HostedStep):
 
     def __init__(self, *, evaluates: bool) -> None:
         self.evaluates, self.is_real, self.real_passes = evaluates, False, 0
-        self.runs_once = False
+        self.runs_once = self.may_skip = False
         self.earlier: dict[Tensor, Tensor | None] = {}
         self.effects = SimpleNamespace(passes=[], others=0)
         self._forward: Forward | None = None
@@ -81,6 +86,8 @@ class Step(HostedStep):
         finally:
             _CALLS.reset(token)
         calls = calls.copy()  # a split call puts the list back as it found it, when it is recomputed
+        if result is None and self.may_skip and not (self.is_real or self.evaluates):
+            raise Skips
         has_loss = not self.evaluates and result is not None
         if has_loss and not (isinstance(result, Tensor) and result.numel() == 1):
             return {"loss": result}  # which the Engine refuses, by its form

@@ -206,12 +206,17 @@ class BudgetGuard:
             if forecast.has_room_for(batch_shape, self._runner.plan):
                 planning.trusted.append(batch_shape)
                 return False
+            before = forecast.batch_shapes
             forecast.add(batch_shape)
-            if forecast.fits(self._runner.plan):
-                return False
-            if all(known.validation for known in forecast.batch_shapes):
-                planning.survey(forecast)
-            choice = planning.choose(planner, planning.training_batch() if validation else batch)
+            try:
+                if forecast.fits(self._runner.plan):
+                    return False
+                if all(known.validation for known in forecast.batch_shapes):
+                    planning.survey(forecast)
+                choice = planning.choose(planner, planning.training_batch() if validation else batch)
+            except BaseException:
+                forecast.batch_shapes = before  # or the next such batch would pass for one that the plan has room for
+                raise
         planning.trusted = []  # they were sized under the old plan
         self._tighten(choice, cause)
         return True
