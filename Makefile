@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A process for each core. The tests outside tests/cuda expect device="auto" to be the CPU.
-PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 8 --dist loadfile
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 # Those that use the dependencies most, and need no library that asks for newer ones.
 AT_THE_FLOORS := $(addprefix tests/,adapters/test_peft.py checkpoint cli engine/test_transformers.py graphs platforms \
 	recipes/finetune report training/test_callbacks.py)

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import uuid
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from tests.distributed.ranks import Ranks
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "on_ranks" in item.fixturenames:
@@ -19,6 +20,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.posix)
         if sys.platform == "win32" and item.get_closest_marker("posix"):
             item.add_marker(pytest.mark.skip(reason="needs a POSIX system"))
+    yield
+    # Long files go first, so that no core idles at the end. The simulated device's one test runs a whole folder.
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != "test_simulated.py", -counts[item.path]))
 
 
 def pytest_collection_finish():
